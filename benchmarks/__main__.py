@@ -1,0 +1,47 @@
+"""Times ops on the GPU, and keeps the rows in a JSON file that `python -m benchmarks.report` turns into the docs."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.cases import GROUPS
+from benchmarks.harness import measure_ceilings, run_case
+
+RESULTS = Path(__file__).with_name("results.json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
+    parser.add_argument("--output", type=Path, default=RESULTS, help="other groups in this file are kept")
+    parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="such as fla, which tunes for minutes")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"unknown group {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+
+    results: dict[str, Any] = json.loads(options.output.read_text()) if options.output.exists() else {}
+    ceilings = measure_ceilings()
+    machine = {
+        "card": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "gemm_tflops": round(ceilings.flops_per_ms / 1e9),
+        "copy_tb_per_s": round(ceilings.bytes_per_ms / 1e9, 2),
+    }
+    print(machine)
+    for group in options.groups or GROUPS:
+        rows = []
+        for case in GROUPS[group]():
+            for row in run_case(case, ceilings, lambda name: name not in options.skip):
+                print(group, *row.values(), sep=" | ", flush=True)
+                rows.append(row)
+        results[group] = machine | {"rows": rows}
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""The shapes that are timed, and how each peer is called."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import torchweld
+from benchmarks.harness import Case, Function, random
+from torchweld import reference
+
+
+def _compiled(function: Callable[..., Any]) -> Function:
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(function, dynamic=False)
+
+
+def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    value_dim = v.shape[-1]
+    if backend == SDPBackend.FLASH_ATTENTION and value_dim != q.shape[-1]:
+        v = F.pad(v, (0, q.shape[-1] - value_dim))
+    with sdpa_kernel(backend):
+        out = F.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=q.shape[2] != k.shape[2]
+        )
+    return (out if out.shape[-1] == value_dim else out[..., :value_dim]).transpose(1, 2)
+
+
+def _flash_attention_3(q: Tensor, k: Tensor, v: Tensor, deterministic: bool = False) -> Tensor:
+    interface = importlib.import_module("flash_attn_interface")
+    return interface.flash_attn_func(q, k, v, causal=True, deterministic=deterministic)
+
+
+def _randoms(*shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
+    return tuple(random(*shape) for shape in shapes)
+
+
+def _first_head_group(key_heads: int, tensor: Tensor) -> Tensor:
+    return tensor[:1, :, : tensor.shape[2] // key_heads]
+
+
+def attention() -> Iterator[Case]:
+    for batch, length, heads, key_heads, key_dim, value_dim in [
+        (1, 4096, 128, 128, 192, 128),
+        (1, 16384, 16, 16, 192, 128),
+        (16, 1024, 16, 16, 192, 128),
+        (2, 8192, 32, 8, 128, 128),
+        (2, 8192, 16, 2, 256, 256),
+    ]:
+        pairs = batch * heads * length**2 / 2
+        shapes = [(batch, length, *rest) for rest in [(heads, key_dim), (key_heads, key_dim), (key_heads, value_dim)]]
+        yield Case(
+            name=f"{batch}x{length}, heads {heads}/{key_heads}, size {key_dim}/{value_dim}",
+            make_inputs=partial(_randoms, *shapes),
+            contenders={
+                "torchweld": partial(torchweld.attention, causal=True),
+                "torchweld, deterministic": partial(torchweld.attention, causal=True, deterministic=True),
+                "cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+                "FlashAttention-2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+                "FlashAttention-3": _flash_attention_3,
+                "FlashAttention-3, deterministic": partial(_flash_attention_3, deterministic=True),
+            },
+            oracle=partial(reference.attention, causal=True),
+            flops=(2 * pairs * (key_dim + value_dim), 2 * pairs * (4 * key_dim + 3 * value_dim)),
+            shrink=partial(_first_head_group, key_heads),
+        )
+
+
+def _delta_inputs(batch: int, length: int, key_heads: int, heads: int, slowness: float) -> tuple[Tensor, ...]:
+    q, k = (F.normalize(random(batch, length, key_heads, 128), dim=-1) for _ in "qk")
+    g = F.logsigmoid(random(batch, length, heads, dtype=torch.float32)) / slowness
+    return q, k, random(batch, length, heads, 128), g, torch.rand_like(g, dtype=torch.bfloat16)
+
+
+def _fla(*inputs: Tensor) -> Tensor:
+    # fla refuses its backward under the Triton of torch 2.11, where it can be wrong on Hopper. Its time still counts.
+    vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+    return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*inputs)[0]
+
+
+def gated_delta_rule() -> Iterator[Case]:
+    for batch, length, key_heads, heads, slowness in [(1, 8192, 16, 32, 16), (8, 4096, 16, 32, 16), (1, 32768, 2, 8, 2**16)]:
+        head_bytes = batch * length * 128 * 2
+        yield Case(
+            name=f"{batch}x{length}, heads {key_heads}/{heads}",
+            make_inputs=partial(_delta_inputs, batch, length, key_heads, heads, slowness),
+            contenders={"torchweld": lambda *inputs: torchweld.gated_delta_rule(*inputs)[0], "fla": _fla},
+            oracle=lambda *inputs: reference.chunked_gated_delta_rule(*inputs)[0],
+            bytes=(head_bytes * (2 * key_heads + 2 * heads), head_bytes * (6 * key_heads + 5 * heads)),
+            shrink=partial(_first_head_group, key_heads),
+        )
+
+
+def _eager_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), target)
+
+
+def _liger_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return importlib.import_module("liger_kernel.ops").LigerCrossEntropyFunction.apply(logits, target, None)[0]
+
+
+def _loss_inputs(tokens: int, classes: int) -> tuple[Tensor, ...]:
+    return random(tokens, classes), torch.randint(classes, (tokens,), device="cuda")
+
+
+def cross_entropy() -> Iterator[Case]:
+    for tokens, classes in [(8192, 129280), (16384, 50257), (4096, 248320)]:
+        yield Case(
+            name=f"{tokens}x{classes}",
+            make_inputs=partial(_loss_inputs, tokens, classes),
+            contenders={
+                "torchweld": torchweld.cross_entropy,
+                "eager": _eager_cross_entropy,
+                "torch.compile": _compiled(_eager_cross_entropy),
+                "Liger (in place)": _liger_cross_entropy,
+            },
+            oracle=_eager_cross_entropy,
+            bytes=(tokens * classes * 2, tokens * classes * 6),
+        )
+
+
+def _eager_group_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.silu(F.group_norm(x, 32, weight, bias))
+
+
+def _image_inputs(shape: tuple[int, ...], layout: torch.memory_format) -> tuple[Tensor, ...]:
+    return random(*shape).contiguous(memory_format=layout), random(shape[1]), random(shape[1])
+
+
+def group_norm() -> Iterator[Case]:
+    for shape in [(16, 320, 128, 128), (16, 1280, 32, 32), (2, 128, 1024, 1024)]:
+        for label, layout in [("NCHW", torch.contiguous_format), ("NHWC", torch.channels_last)]:
+            tensor_bytes = 2 * torch.Size(shape).numel()
+            yield Case(
+                name=f"{'x'.join(map(str, shape))}, {label}",
+                make_inputs=partial(_image_inputs, shape, layout),
+                contenders={
+                    "torchweld": lambda x, weight, bias: torchweld.group_norm(x, 32, weight, bias, activation="silu"),
+                    "eager": _eager_group_norm,
+                    "torch.compile": _compiled(_eager_group_norm),
+                },
+                oracle=_eager_group_norm,
+                bytes=(2 * tensor_bytes, 5 * tensor_bytes),
+            )
+
+
+GROUPS = {group.__name__: group for group in (attention, gated_delta_rule, cross_entropy, group_norm)}

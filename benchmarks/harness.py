@@ -1,0 +1,123 @@
+"""Checks and times the contenders of one case."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Tensor]
+
+CHECK_LIMIT = 0.03
+"""The relative error above which a contender is reported as wrong. The tests hold torchweld to far tighter ones."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make_inputs: Callable[[], tuple[Tensor, ...]]
+    contenders: Mapping[str, Function]
+    """By name. Ours start with "torchweld". One that raises ImportError is not installed."""
+    oracle: Function
+    """An independent float32 computation of the same function."""
+    flops: tuple[float, float] = (0, 0)
+    bytes: tuple[float, float] = (0, 0)
+    """The least work of a forward and of a whole step."""
+    shrink: Callable[[Tensor], Tensor] = field(default=lambda tensor: tensor)
+    """Cuts inputs and results alike to an independent part that the oracle can afford."""
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_ms: float
+    bytes_per_ms: float
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def clock(function: Callable[[], object], budget_ms: float = 150) -> tuple[float, float]:
+    """Median milliseconds by CUDA events with L2 flushed, and the interquartile range as a share of that."""
+    flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    function()
+    function()
+    times: list[float] = []
+    while len(times) < 5 or (sum(times) < budget_ms and len(times) < 25):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(4_000_000)  # lets the host run ahead, so that launch time is not counted
+        flush.zero_()
+        start.record()
+        function()
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end))
+    low, median, high = statistics.quantiles(times, n=4)
+    return median, (high - low) / median
+
+
+def measure_ceilings() -> Ceilings:
+    a, b = random(8192, 8192), random(8192, 8192)
+    source = random(2**30)
+    copy = torch.empty_like(source)
+    return Ceilings(2 * 8192**3 / clock(lambda: a @ b)[0], 2 * source.nbytes / clock(lambda: copy.copy_(source))[0])
+
+
+def _step(function: Function, inputs: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
+    out = function(*inputs)
+    return [out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], upstream.to(out.dtype))]
+
+
+def _as_leaves(inputs: tuple[Tensor, ...], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+    return tuple(x.detach().to(dtype, copy=True).requires_grad_() if x.is_floating_point() else x for x in inputs)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return ((actual.float() - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
+
+
+def _measure(case: Case, function: Function, inputs: tuple[Tensor, ...], upstream: Tensor, truth: list[Tensor]) -> dict[str, Any]:
+    inputs = _as_leaves(inputs)  # a peer may overwrite them
+    error = max(_error(case.shrink(x), y) for x, y in zip(_step(function, inputs, upstream), truth, strict=True))
+    forward_ms, _ = clock(lambda: function(*inputs))
+    step_ms, spread = clock(lambda: _step(function, inputs, upstream))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    _step(function, inputs, upstream)
+    return {
+        "forward_ms": round(forward_ms, 4),
+        "step_ms": round(step_ms, 4),
+        "spread": round(spread, 3),
+        "peak_mib": (torch.cuda.max_memory_allocated() - before) >> 20,
+        "error": round(error, 4),
+    }
+
+
+def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
+    """One row for the floor, then one for each contender. A wrong result of ours raises."""
+    floors = [max(f / ceilings.flops_per_ms, b / ceilings.bytes_per_ms) for f, b in zip(case.flops, case.bytes, strict=True)]
+    yield {"case": case.name, "contender": "floor", "forward_ms": round(floors[0], 4), "step_ms": round(floors[1], 4)}
+
+    torch.manual_seed(0)
+    inputs = case.make_inputs()
+    out = case.contenders["torchweld"](*inputs)
+    upstream = torch.randn_like(out) if out.dim() else torch.ones_like(out)
+    del out
+    truth = _step(case.oracle, _as_leaves(tuple(map(case.shrink, inputs)), torch.float32), case.shrink(upstream))
+    for name, function in case.contenders.items():
+        if not wanted(name):
+            continue
+        ours = name.startswith("torchweld")
+        try:
+            row = _measure(case, function, inputs, upstream, truth)
+        except ImportError:
+            continue
+        except Exception as failure:
+            if ours:
+                raise
+            row = {"failure": f"{type(failure).__name__}: {failure}"[:200]}
+        if ours and row["error"] > CHECK_LIMIT:
+            raise AssertionError(f"{case.name}: {name} has relative error {row['error']}")
+        yield {"case": case.name, "contender": name} | row

@@ -1,0 +1,101 @@
+// The two memory-bound kernels round attention's backward. A block of 256 threads takes 64 queries of one head.
+//
+// prepare_rows   finds each query's delta and lse, and clears the sums of q's gradient
+// round_grad_q   scales those sums and writes them in 16 bits
+#include <array>
+
+#include "kernels/attention/gradient_rows.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/vector.cuh"
+
+namespace torchweld::attention {
+namespace {
+
+constexpr int kThreads = kGradQWarps * kWarpSize;
+static_assert(kThreads == kBackwardRows * kQuad);
+
+__device__ __forceinline__ Work locate_rows(const BackwardParams& params, uint32_t block) {
+  const uint32_t heads = params.sizes.q_heads;
+  return params.plan.schedule.locate(params.plan.row_tiling, params.geometry, block / heads, block % heads);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) prepare_rows(const __grid_constant__ BackwardParams params) {
+  const BackwardPlan& plan = params.plan;
+  if (blockIdx.x == 0 && threadIdx.x == 0 && plan.schedule.counter) *plan.schedule.counter = 0;
+  const Work work = locate_rows(params, blockIdx.x);
+  if (work.entry < 0) return;
+  const Sequence& sequence = work.sequence;
+  const int row = threadIdx.x / kQuad, query = work.tile * kBackwardRows + row;
+  const int token = sequence.q_first + query * params.geometry.dilation;
+  const int64_t index = (int64_t{sequence.batch} * params.sizes.q_heads + work.lane) * params.geometry.q_tokens + token;
+  const bool exists = query < sequence.q_length;
+  const float lse = exists ? params.lse[index] : -kInfinity;
+
+  struct Pieces {
+    Vector<T> out, gradient;
+  };
+  float delta = 0;
+  stream<4>(
+      threadIdx.x % kQuad * 8, exists ? params.sizes.value_dim : 0, kQuad * 8,
+      [&](int feature) {
+        return Pieces{{*piece_at(params.out, sequence.batch, token, work.lane, feature)},
+                      {*piece_at(params.grad_out, sequence.batch, token, work.lane, feature)}};
+      },
+      [&](int, const Pieces& pieces) {
+        const Floats<8> out = pieces.out.unpack(), gradient = pieces.gradient.unpack();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) delta = fmaf(out[i], gradient[i], delta);
+      });
+  delta = reduce_lanes(delta, kQuad);
+
+  if (threadIdx.x % kQuad == 0) {
+    if (exists && params.grad_lse) delta -= params.grad_lse[index];
+    if (lse == -kInfinity) delta = 0;
+    plan.row_terms[blockIdx.x].log2_sum[row] = lse == -kInfinity ? kInfinity : lse * kLog2e;
+    plan.row_terms[blockIdx.x].delta[row] = delta;
+    if (exists && params.deltas) params.deltas[index] = delta;
+  }
+  if (plan.turns && threadIdx.x < 2) plan.turns[2 * int64_t{blockIdx.x} + threadIdx.x] = 0;
+  const int vectors = kBackwardRows * plan.padded_key_dim / 4;
+  float4* sums = reinterpret_cast<float4*>(plan.grad_q_sums) + int64_t{blockIdx.x} * vectors;
+  for (int vector = threadIdx.x; vector < vectors; vector += kThreads) sums[vector] = {};
+}
+
+template <class T, int kColumns>
+__global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__ BackwardParams params) {
+  const uint32_t block = gridDim.x - 1 - blockIdx.x;  // the sums added to last are still in L2
+  const Work work = locate_rows(params, block);
+  if (work.entry < 0) return;
+  const WarpSums<kColumns>& sums = warp_sums<kColumns>(params.plan, block);
+  Accumulator<kColumns> gradient;
+#pragma unroll
+  for (int vector = 0; vector < sums.kVectors; ++vector) {
+    const float4 loaded = sums.vectors[vector][lane_index()];
+    memcpy(gradient.values + 4 * vector, &loaded, sizeof(loaded));
+  }
+  const int warp = threadIdx.x / kWarpSize;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = work.tile * kBackwardRows + warp % 4 * 16 + row_in_warp(half);
+    write_split_row<T>(params.sizes, params.grad_q, gradient, half, params.scale, query < work.sequence.q_length, work.sequence.batch,
+                       work.sequence.q_first + query * params.geometry.dilation, work.lane, warp / 4 * kColumns);
+  }
+}
+
+Grid row_grid(const BackwardParams& params) { return {int64_t{params.plan.row_tiling.capacity} * params.sizes.q_heads, kThreads}; }
+
+}  // namespace
+
+cudaError_t launch_prepare_rows(const BackwardParams& params, cudaStream_t stream) {
+  return with_16_bit_type(params.dtype, [&]<class T>() { return launch(prepare_rows<T>, row_grid(params), stream, params); });
+}
+
+cudaError_t launch_round_grad_q(const BackwardParams& params, cudaStream_t stream) {
+  return with_16_bit_type(params.dtype, [&]<class T>() {
+    constexpr std::array kKernels = {round_grad_q<T, 32>, round_grad_q<T, 64>, round_grad_q<T, 96>, round_grad_q<T, 128>};
+    return launch(kKernels[params.plan.padded_key_dim / 64 - 1], row_grid(params), stream, params);
+  });
+}
+
+}  // namespace torchweld::attention

@@ -1,0 +1,126 @@
+// A thread's two rows of a backward tile, where rows are keys and columns are queries.
+#pragma once
+
+#include "kernels/attention/gradient_rows.cuh"
+
+namespace torchweld::attention {
+
+// What one item of the backward schedule covers. Its steps take the row tiles from last to first, and in each, the
+// query heads of the group in order. Every key tile thus reaches a row tile after as many steps as the one before it.
+struct BackwardItem {
+  Work work;
+  int first_key;
+  Range row_tiles;
+  Range unmasked;    // queries that see all its keys
+  int first_record;  // the RowTerms of the sequence's first row tile and the group's first head
+
+  __device__ __forceinline__ BackwardItem(const BackwardParams& params, const Work& work, int tile_keys)
+      : work(work), first_key(work.tile * tile_keys) {
+    const Mask mask(params.geometry.band, work.sequence);
+    row_tiles = row_tiles_of(mask, work.tile, tile_keys);
+    unmasked = mask.queries_of_all(first_key, tile_keys);
+    first_record = params.plan.schedule.first_tile(params.plan.row_tiling, params.geometry, work.entry) * params.sizes.q_heads +
+                   work.lane * params.sizes.group();
+  }
+};
+
+struct BackwardStep {
+  int row_tile, member;  // of the group of query heads
+
+  __device__ __forceinline__ int first_query() const { return row_tile * kBackwardRows; }
+  __device__ __forceinline__ int head(const Sizes& sizes, const BackwardItem& item) const { return item.work.lane * sizes.group() + member; }
+  __device__ __forceinline__ uint32_t record(const Sizes& sizes, int first_record) const { return first_record + row_tile * sizes.q_heads + member; }
+
+  __device__ __forceinline__ void advance(int group) {
+    if (++member < group) return;
+    member = 0;
+    --row_tile;
+  }
+};
+
+// P and dS of a tile. The general kernels keep `slopes`, P times the cap's derivative, negated where P was dropped.
+template <class T, bool kGeneral, int kQueries>
+struct Weights {
+  Fragment<T, kQueries> kept, slopes;
+
+  // The scores are those of the keys `first_key + row_in_warp(half)` with the queries from `first_query`.
+  __device__ __forceinline__ Weights(const BackwardParams& params, const BackwardItem& item, const BackwardStep& step, bool masked,
+                                     int first_key, Accumulator<kQueries>& scores, const float (&log2_sums)[kQueries]) {
+    const Sequence& sequence = item.work.sequence;
+    const auto apply_mask = [&](float hidden) {
+      if (!masked) return;
+      const Mask mask(params.geometry.band, sequence);
+      mask_scores(scores, step.first_query(), hidden, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
+    };
+    if constexpr (kGeneral) cap_scores(params, scores);
+    apply_mask(-kInfinity);
+    const float log2_unit = (kGeneral ? score_unit(params) : params.scale) * kLog2e;
+    const PerColumn<kQueries> log2_sum(log2_sums);
+    const auto weight = [&](int half, int slot) { return fast_exp2(fmaf(scores(half, slot), log2_unit, -log2_sum[slot])); };
+
+    if constexpr (!kGeneral) {
+      kept = make_fragment<T, kQueries>(weight);
+    } else {
+#pragma unroll
+      for (int index = 0; index < kQueries / 4; ++index) {
+        const int half = index % 2, slot = index / 2 * 2;
+        const float low = weight(half, slot), high = weight(half, slot + 1);
+        const auto slope = [&](float tanh) { return params.softcap != 0 ? __saturatef(fmaf(-tanh, tanh, 1)) : 1.f; };
+        kept.pairs[index] = pack_pair<T>(low, high);
+        slopes.pairs[index] = pack_pair<T>(low * slope(scores(half, slot)), high * slope(scores(half, slot + 1)));
+      }
+      if (params.dropout_seed) {
+        drop(params, dropout_code(params, sequence.batch, step.head(params.sizes, item), sequence.q_first + step.first_query() + first_column(),
+                                  sequence.k_first + first_key + row_in_warp(0)));
+      }
+    }
+  }
+
+  // dS, from dP.
+  __device__ __forceinline__ Fragment<T, kQueries> score_gradients(const BackwardParams& params, const Accumulator<kQueries>& grad_weights,
+                                                                  const float (&deltas)[kQueries]) const {
+    const PerColumn<kQueries> delta(deltas);
+    const float boost = kGeneral ? fast_reciprocal(1 - params.dropout_p) : 1.f;
+    return make_fragment<T, kQueries>([&](int half, int slot) {
+      if constexpr (!kGeneral) return kept(half, slot) * (grad_weights(half, slot) - delta[slot]);
+      const float slope = slopes(half, slot);
+      return fmaf(fmaxf(slope, 0.f) * boost, grad_weights(half, slot), -fabsf(slope) * delta[slot]);
+    });
+  }
+
+ private:
+  __device__ __forceinline__ void drop(const BackwardParams& params, uint32_t first_code) {
+#pragma unroll
+    for (int index = 0; index < kQueries / 4; ++index) {
+      const uint32_t code = first_code + index % 2 * 8 * dropout::kKeyStep + column_distance(index / 2 * 2) * dropout::kQueryStep;
+      const uint32_t dropped = (is_kept(params, code) ? 0 : 0xffff) | (is_kept(params, code + dropout::kQueryStep) ? 0 : 0xffff0000);
+      kept.pairs[index] &= ~dropped;
+      slopes.pairs[index] |= dropped & 0x80008000;
+    }
+  }
+};
+
+// These write the gradients of the keys `first_key + row_in_warp(half)`. The whole warp must call.
+template <class T, int kKeyDim>
+__device__ __forceinline__ void write_grad_k(const BackwardParams& params, const Work& work, int first_key, const Accumulator<kKeyDim>& gradient) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int key = first_key + row_in_warp(half);
+    write_split_row<T>(params.sizes, params.grad_k, gradient, half, params.scale, key < work.sequence.k_length, work.sequence.batch,
+                       work.sequence.k_first + key * params.geometry.dilation, work.lane);
+  }
+}
+
+template <class T, int kValueDim>
+__device__ __forceinline__ void write_grad_v(const BackwardParams& params, const Work& work, int first_key, const Accumulator<kValueDim>& gradient) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int key = first_key + row_in_warp(half);
+    uint4* row = piece_at(params.grad_v, work.sequence.batch, work.sequence.k_first + key * params.geometry.dilation, work.lane);
+    write_row<T>(gradient, half, fast_reciprocal(1 - params.dropout_p), [&](int column, const uint4& piece) {
+      if (key < work.sequence.k_length && column < params.sizes.value_dim) row[column / 8] = piece;
+    });
+  }
+}
+
+}  // namespace torchweld::attention

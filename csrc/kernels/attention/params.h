@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/attention/plan.h"
+
+namespace torchweld::attention {
+
+// Queries, keys or their gradients. MLA keeps the features from `Sizes::main_dim` on in a second tensor.
+struct SplitTensor {
+  HeadTensor main, rope;
+};
+
+struct Params {
+  Dtype dtype;
+  Sizes sizes;
+  Geometry geometry;
+  SplitTensor q, k;  // k.rope has one head
+  HeadTensor v;
+  float scale;
+  float softcap;  // 0: none
+  float dropout_p;
+  uint32_t dropout_threshold;
+  const int64_t* dropout_seed;  // null: no dropout
+  HeadTensor out;
+  float* lse;  // [batch, q_heads, q_tokens], as are the other numbers kept for each query
+
+  // The general kernels take the options that cost work and registers for each score.
+  bool is_general() const { return softcap != 0 || dropout_seed; }
+};
+
+struct ForwardParams : Params {
+  ForwardPlan plan;
+  const float* sink;   // [q_heads] or null
+  float* row_maxima;   // [splits * batch, q_heads, q_tokens] or null
+};
+
+struct BackwardParams : Params {
+  BackwardPlan plan;
+  HeadTensor grad_out;
+  const float* grad_lse;       // or null
+  SplitTensor grad_q, grad_k;  // grad_k.rope has k_heads heads, still to be summed
+  HeadTensor grad_v;
+  float* deltas;  // or null: grad_out . out - grad_lse
+};
+
+// Fills the tables of a schedule, and of one more tiling if it is given, and clears the counter.
+cudaError_t launch_tables(const Geometry& geometry, const Schedule& schedule, const Tiling* other, cudaStream_t stream);
+
+// What comes before and after a backend's main kernel.
+cudaError_t launch_combine_splits(const ForwardParams& params, cudaStream_t stream);
+cudaError_t launch_prepare_rows(const BackwardParams& params, cudaStream_t stream);
+cudaError_t launch_round_grad_q(const BackwardParams& params, cudaStream_t stream);
+
+cudaError_t launch_forward_sm90(const ForwardParams& params, cudaStream_t stream);
+cudaError_t launch_backward_sm90(const BackwardParams& params, cudaStream_t stream);
+
+}  // namespace torchweld::attention

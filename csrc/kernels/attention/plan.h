@@ -1,0 +1,186 @@
+// Tile sizes, grids and workspaces of attention, as pure functions of the sizes.
+#pragma once
+
+#include <limits>
+#include <stdexcept>
+
+#include "kernels/attention/schedule.h"
+#include "kernels/common/arena.h"
+#include "kernels/common/knob.h"
+
+namespace torchweld::attention {
+
+struct Sizes {
+  int q_heads, k_heads;
+  int key_dim, main_dim, value_dim;  // main_dim < key_dim if there are rope tensors
+
+  TORCHWELD_HOST_DEVICE int group() const { return q_heads / k_heads; }
+};
+
+// The head sizes that kernels are compiled for. Smaller heads run on the next size up, reading zeros past their end.
+struct HeadSizes {
+  int key_dim, value_dim;
+};
+
+constexpr HeadSizes compiled_sizes(int key_dim, int value_dim) {
+  if (key_dim <= 64 && value_dim <= 64) return {64, 64};
+  if (key_dim <= 192 && value_dim <= 128) return {key_dim <= 128 ? 128 : 192, 128};
+  return {256, 256};
+}
+
+// Calls `function.operator()<key_dim, value_dim>()` with the compiled sizes.
+template <class Function>
+auto with_compiled_sizes(const Sizes& sizes, const Function& function) {
+  switch (compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim) {
+    case 64:
+      return function.template operator()<64, 64>();
+    case 128:
+      return function.template operator()<128, 128>();
+    case 192:
+      return function.template operator()<192, 128>();
+    default:
+      return function.template operator()<256, 256>();
+  }
+}
+
+constexpr int kForwardRows = 128;
+constexpr int kBackwardRows = 64;
+
+// For one tile of queries of one head, in backward.
+struct alignas(16) RowTerms {
+  float log2_sum[kBackwardRows];  // +inf for a row that is absent or saw no key
+  float delta[kBackwardRows];
+};
+
+struct ForwardPlan {
+  Schedule schedule;  // a lane is a bundle of heads and a split
+  int bundle;         // query heads that share a tile and its keys: row r is head r % bundle of token r / bundle
+  int splits;         // of the keys. If more than one, each gives its own result, as if the batch were that much larger
+  HeadTensor partial_out;
+  float* partial_lse;
+};
+
+struct BackwardPlan {
+  Schedule schedule;  // a lane is a key head
+  Tiling row_tiling;
+  int padded_key_dim;
+  // The arrays below have an item for each row tile and query head.
+  RowTerms* row_terms;
+  float* grad_q_sums;  // kBackwardRows x padded_key_dim, in the order of the registers that add to them
+  int* turns;          // if deterministic: for each half of the columns, the key tile that may add next
+};
+
+namespace planning {
+
+inline int narrow(int64_t count) {
+  // Leaves room for every block to draw one item past the end.
+  if (count > std::numeric_limits<int>::max() / 2) throw std::length_error("attention: more than 2^30 tiles in one call");
+  return static_cast<int>(count);
+}
+
+inline Tiling make_tiling(const Geometry& geometry, bool of_keys, int tile_tokens, Arena& arena) {
+  const int64_t tokens = of_keys ? geometry.k_tokens : geometry.q_tokens;
+  if (geometry.is_uniform()) return {of_keys, tile_tokens, narrow(geometry.batch * ceil_div(tokens, tile_tokens))};
+  const int64_t entries = narrow(3 * int64_t{geometry.sequences()} + 2);
+  const int64_t ragged_ends = of_keys ? entries : geometry.sequences() + 1;
+  const int capacity = narrow(geometry.batch * tokens / tile_tokens + ragged_ends);
+  return {of_keys, tile_tokens, capacity, arena.take<int>(entries + 1), arena.take<int>(capacity)};
+}
+
+inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, int64_t lanes, int64_t token_bytes, int most_blocks, Arena& arena) {
+  const int64_t kCacheBytes = int64_t{knob(tiling.of_keys ? "L2_BWD" : "L2_FWD", 24)} << 20;
+  const int items = narrow(tiling.capacity * lanes);
+  return {.tiling = tiling,
+          .sequences = geometry.is_uniform() ? nullptr : arena.take<Sequence>(geometry.entries()),
+          .lanes = static_cast<int>(lanes),
+          .cached_tokens = static_cast<int>(kCacheBytes / std::max<int64_t>(1, token_bytes)),
+          .blocks = std::min(items, most_blocks),
+          .counter = items > most_blocks ? arena.take<int>(1) : nullptr};
+}
+
+// Heads share tiles when that makes markedly fewer of them, as for the few queries of generation.
+inline int choose_bundle(int group, int64_t queries) {
+  int best = 1;
+  const auto tiles = [&](int bundle) { return ceil_div(queries, kForwardRows / bundle) * (group / bundle); };
+  for (int bundle = 2; bundle <= std::min(group, kForwardRows); ++bundle) {
+    if (group % bundle == 0 && 10 * tiles(bundle) < 9 * tiles(best)) best = bundle;
+  }
+  return best;
+}
+
+// The fewest splits that come within a tenth of the shortest time, counted in keys.
+inline int choose_splits(int64_t items, int64_t keys, int blocks) {
+  constexpr int kMostSplits = 128, kKeysWorthAnItem = 256, kKeysWorthCombining = 512;
+  if (items >= 4 * blocks) return 1;
+  const auto cost = [&](int splits) {
+    return ceil_div(items * splits, blocks) * (ceil_div(keys, splits) + kKeysWorthAnItem) + (splits > 1) * kKeysWorthCombining;
+  };
+  int best = 1;
+  for (int splits = 2; splits <= kMostSplits; ++splits) {
+    if (10 * cost(splits) < 9 * cost(best)) best = splits;
+  }
+  return best;
+}
+
+}  // namespace planning
+
+inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, int most_blocks, Arena& arena) {
+  const int64_t sequences = std::max(1, geometry.sequences());
+  const int64_t queries = ceil_div(int64_t{geometry.batch} * geometry.q_tokens, sequences);
+  const int64_t keys = std::min(ceil_div(int64_t{geometry.batch} * geometry.k_tokens, sequences),
+                                int64_t{geometry.band.left} + geometry.band.right + kForwardRows);
+  ForwardPlan plan{.bundle = planning::choose_bundle(sizes.group(), queries)};
+  const int bundles = sizes.q_heads / plan.bundle, tile_tokens = kForwardRows / plan.bundle;
+  // Long queries under a causal mask give tiles of all lengths, which balance without splitting.
+  const int64_t items = sequences * ceil_div(queries, tile_tokens) * bundles;
+  plan.splits = 4 * queries > keys && 2 * items > most_blocks ? 1 : planning::choose_splits(items, keys, most_blocks);
+
+  const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) * plan.bundle / (sizes.group() * plan.splits);
+  plan.schedule = planning::make_schedule(geometry, planning::make_tiling(geometry, false, tile_tokens, arena),
+                                          int64_t{bundles} * plan.splits, token_bytes, most_blocks, arena);
+  if (plan.splits > 1) {
+    const int64_t token_stride = int64_t{sizes.q_heads} * sizes.value_dim, tokens = int64_t{plan.splits} * geometry.batch * geometry.q_tokens;
+    plan.partial_out = {arena.take<uint16_t>(tokens * token_stride), geometry.q_tokens * token_stride, token_stride, sizes.value_dim};
+    plan.partial_lse = arena.take<float>(tokens * sizes.q_heads);
+  }
+  return plan;
+}
+
+inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, int tile_keys, bool deterministic, int most_blocks, Arena& arena) {
+  BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
+                    .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
+  const int64_t token_bytes = int64_t{sizes.group()} * (2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim);
+  plan.schedule = planning::make_schedule(geometry, planning::make_tiling(geometry, true, tile_keys, arena), sizes.k_heads,
+                                          token_bytes, most_blocks, arena);
+  const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
+  plan.row_terms = arena.take<RowTerms>(row_tiles);
+  plan.grad_q_sums = arena.take<float>(row_tiles * kBackwardRows * plan.padded_key_dim);
+  plan.turns = deterministic ? arena.take<int>(2 * row_tiles) : nullptr;
+  return plan;
+}
+
+// What one item of the forward schedule covers.
+struct ForwardItem {
+  int first_head, split, first_query;
+  int first_key, steps;  // of `tile_keys` each
+  Range unmasked;        // keys that all its queries see
+
+  TORCHWELD_HOST_DEVICE ForwardItem(const Band& band, const ForwardPlan& plan, const Work& work, int tile_keys)
+      : first_head(work.lane / plan.splits * plan.bundle), split(work.lane % plan.splits),
+        first_query(work.tile * plan.schedule.tiling.tile_tokens) {
+    const Mask mask(band, work.sequence);
+    const Range keys = mask.keys_of_any(first_query, plan.schedule.tiling.tile_tokens);
+    const int tiles = ceil_div(keys.size(), tile_keys), skipped = tiles * split / plan.splits;
+    first_key = keys.begin + skipped * tile_keys;
+    steps = tiles * (split + 1) / plan.splits - skipped;
+    unmasked = mask.keys_of_all(first_query, plan.schedule.tiling.tile_tokens);
+  }
+};
+
+// The row tiles that see a tile of keys.
+TORCHWELD_HOST_DEVICE Range row_tiles_of(const Mask& mask, int key_tile, int tile_keys) {
+  const Range queries = mask.queries_of_any(key_tile * tile_keys, tile_keys);
+  return queries.size() == 0 ? Range{} : Range{queries.begin / kBackwardRows, ceil_div(queries.end, kBackwardRows)};
+}
+
+}  // namespace torchweld::attention

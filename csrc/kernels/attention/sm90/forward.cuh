@@ -1,0 +1,184 @@
+// Attention forward on Hopper.
+//
+// Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at head size 256).
+// Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes one tile's softmax while the
+//          tensor cores multiply the previous tile's weights by its values.
+// Memory:  Q, and two stages each of K and V: 48 + 96 + 64 KB at 192/128. Results leave straight from registers, so the
+//          next item's loads overlap them.
+#pragma once
+
+#include "kernels/attention/query_rows.cuh"
+#include "kernels/attention/sm90/common.cuh"
+
+namespace torchweld::attention {
+
+template <class T, int kKeyDim, int kValueDim, bool kGeneral, int kVariant>
+class Forward {
+ public:
+  static constexpr int kKeys = kKeyDim == 256 ? 80 : 128;
+  static constexpr int kStages = kKeyDim <= 128 && (kVariant & 4) ? 3 : 2;
+  static constexpr bool kTakeTurns = kVariant & 1;
+  static constexpr bool kSkipRescale = kVariant & 2;
+
+  struct Item {
+    Work work;
+    ForwardItem extent;
+  };
+
+  struct Shared {
+    Tile<kForwardRows, kKeyDim> q;
+    Tile<kKeys, kKeyDim> k[kStages];
+    Tile<kKeys, kValueDim> v[kStages];
+    Ring<1> q_ring;
+    Ring<kStages> k_ring, v_ring;
+    WorkQueue<Item> queue;
+  };
+  static_assert(sizeof(Shared) <= kSharedMemoryBytes);
+
+  __device__ __forceinline__ Forward(const ForwardParams& params) : params_(params), shared_(dynamic_shared<Shared>()) {}
+
+  __device__ __forceinline__ void run(const Maps& maps) {
+    if (threadIdx.x == 0) {
+      shared_.q_ring.init(kConsumerWarps);
+      shared_.k_ring.init(kConsumerWarps);
+      shared_.v_ring.init(kConsumerWarps);
+      shared_.queue.ring.init(kConsumerWarps);
+    }
+    publish_barriers();
+
+    warpgroup_ = warpgroup_index();
+    if (warpgroup_ == kConsumers) {
+      shrink_registers<40>();
+      if (uniform(warp_in_warpgroup()) == 0 && elect_one()) {
+        shared_.queue.lead(
+            params_.geometry, params_.plan.schedule,
+            [&](const Work& work) { return Item{work, {params_.geometry.band, params_.plan, work, kKeys}}; },
+            [&](const Item& item) { load(maps, item); });
+      }
+    } else {
+      grow_registers<232>();
+      if (warpgroup_ == 1) pass_turn();
+      shared_.queue.follow([&](const Item& item) { compute(item); });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load(const Maps& maps, const Item& item) {
+    const int steps = item.extent.steps, head = item.extent.first_head, key_head = head / params_.sizes.group();
+    if (steps == 0) return;
+    const SplitView k(maps.k, params_.sizes, item.work.sequence.keys());
+    const SpanView v(maps.v, item.work.sequence.keys());
+    // Keys run one tile ahead of values, as they are used.
+#pragma unroll 1
+    for (int step = 0, key = item.extent.first_key; step <= steps; ++step, key += kKeys) {
+      const uint32_t turn = key_turn_ + step;
+      if (step < steps) {
+        Barrier& filled = shared_.k_ring.acquire(turn).expecting(sizeof(shared_.k[0]));
+        k.load(shared_.k[shared_.k_ring.stage(turn)], key, key_head, 0, filled);
+      }
+      if (step == 0) {
+        const int box_rows = params_.plan.schedule.tiling.tile_tokens * params_.plan.bundle;
+        Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * kKeyDim * sizeof(T));
+        SplitView(maps.q, params_.sizes, item.work.sequence.queries()).load(shared_.q, item.extent.first_query, head, head, filled);
+      } else {
+        Barrier& filled = shared_.v_ring.acquire(turn - 1).expecting(sizeof(shared_.v[0]));
+        v.load(shared_.v[shared_.v_ring.stage(turn - 1)], key - kKeys, key_head, filled);
+      }
+    }
+    key_turn_ += steps;
+  }
+
+  // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products.
+  __device__ __forceinline__ void await_turn() const {
+    if constexpr (kTakeTurns) sync_warpgroups(1 + warpgroup_, kConsumers);
+  }
+  __device__ __forceinline__ void pass_turn() const {
+    if constexpr (kTakeTurns) signal_warpgroups(2 - warpgroup_, kConsumers);
+  }
+
+  __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) const {
+    multiply<T>(scores, rows(shared_.q, warpgroup_ * kWarpgroupRows), rows(shared_.k[shared_.k_ring.stage(key_turn_)]));
+  }
+
+  __device__ __forceinline__ void release_keys(bool was_last) {
+    shared_.k_ring.release(key_turn_++);
+    if (was_last) shared_.q_ring.release(query_turn_++);
+  }
+
+  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights, const RunningSoftmax& softmax) const {
+    if (!kSkipRescale || __any_sync(kWholeWarp, softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) softmax.rescale_output(out);
+    multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.wait(key_turn_ - 1)]));
+  }
+
+  __device__ __forceinline__ void compute(const Item& item) {
+    ForwardItem extent = item.extent;
+    extent.unmasked = {uniform(extent.unmasked.begin), uniform(extent.unmasked.end)};
+    const int steps = uniform(extent.steps);
+    int key = uniform(extent.first_key);
+    QueryRows<T, kGeneral> queries(params_, item.work, extent, warpgroup_ * kWarpgroupRows + warp_row());
+    Accumulator<kValueDim> out{};
+
+    if (steps > 0) {
+      Accumulator<kKeys> scores;
+      shared_.q_ring.wait(query_turn_);
+      shared_.k_ring.wait(key_turn_);
+      start_scores(scores);
+      finish(scores);
+      release_keys(steps == 1);
+      queries.absorb(scores, key);
+      Fragment<T, kKeys> weights = to_fragment<T>(scores);
+
+#pragma unroll 1
+      for (int remaining = steps - 1; remaining > 0; --remaining) {
+        finish(out);  // nothing is pending, but without this ptxas waits again before rescaling
+        shared_.k_ring.wait(key_turn_);
+        await_turn();
+        start_scores(scores);
+        start_values(out, weights, queries.softmax());
+        pass_turn();
+        finish<1>(scores);
+        release_keys(remaining == 1);
+        queries.absorb(scores, key += kKeys);
+        finish(out);
+        shared_.v_ring.release(key_turn_ - 2);
+        weights = to_fragment<T>(scores);
+      }
+
+      start_values(out, weights, queries.softmax());
+      finish(out);
+      shared_.v_ring.release(key_turn_ - 1);
+    }
+    queries.write(out);
+  }
+
+  const ForwardParams& params_;
+  Shared& shared_;
+  int warpgroup_;
+  uint32_t query_turn_ = 0, key_turn_ = 0;
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(kThreads, 1) forward_sm90(const __grid_constant__ ForwardParams params, const __grid_constant__ Maps maps) {
+  Kernel(params).run(maps);
+}
+
+template <int kKeyDim, int kValueDim>
+cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream) {
+  const auto run = [&]<class Kernel>() {
+    Maps maps{};
+    const Box query_box{.tokens = params.plan.schedule.tiling.tile_tokens, .heads = params.plan.bundle};
+    TORCHWELD_TRY(make_maps(maps, params, query_box, {Kernel::kKeys}));
+    return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)}, stream, params, maps);
+  };
+  switch (knob("FWD", 1)) {
+    case 0: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 0>>();
+    case 2: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 2>>();
+    case 3: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 3>>();
+  }
+  return with_16_bit_type(params.dtype, [&]<class T>() {
+    return params.is_general() ? run.template operator()<Forward<T, kKeyDim, kValueDim, true, 1>>()
+                               : run.template operator()<Forward<T, kKeyDim, kValueDim, false, 1>>();
+  });
+}
+
+}  // namespace torchweld::attention

@@ -1,0 +1,30 @@
+// Thread block clusters. Before Hopper every cluster is one block, and these reduce to that block's own barrier.
+#pragma once
+
+namespace torchweld {
+
+__device__ __forceinline__ void arrive_at_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+// The same shared-memory object in another block of the cluster.
+template <class T>
+__device__ __forceinline__ const T* in_block(const T* local, [[maybe_unused]] int rank) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<const T*>(__cluster_map_shared_rank(local, rank));
+#else
+  return local;
+#endif
+}
+
+}  // namespace torchweld

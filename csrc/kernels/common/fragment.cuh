@@ -1,0 +1,167 @@
+// Matrices spread over a warp's registers as the tensor cores want them; mma.sync and wgmma agree on the layout.
+//
+// A warp holds 16 rows. A thread holds two of them, `half` 0 and 1, and in each a quarter of the columns, counted by
+// `slot`. The four adjacent lanes that share a row are its quad.
+#pragma once
+
+#include "kernels/common/numeric.cuh"
+#include "kernels/common/reduce.cuh"
+#include "kernels/common/tile.cuh"
+
+namespace torchweld {
+
+constexpr int kQuad = 4;
+
+__device__ __forceinline__ int row_in_warp(int half) { return lane_index() / kQuad + 8 * half; }
+
+// A slot's column is a constant distance from the thread's first.
+__device__ __forceinline__ int first_column() { return 2 * (lane_index() % kQuad); }
+__device__ __forceinline__ constexpr int column_distance(int slot) { return slot / 2 * 8 + slot % 2; }
+__device__ __forceinline__ int column_of(int slot) { return first_column() + column_distance(slot); }
+
+template <int Columns>
+struct Accumulator {
+  static constexpr int kSlots = Columns / 4;
+  float values[Columns / 2];
+
+  __device__ __forceinline__ float& operator()(int half, int slot) { return values[slot / 2 * 4 + half * 2 + slot % 2]; }
+  __device__ __forceinline__ float operator()(int half, int slot) const { return values[slot / 2 * 4 + half * 2 + slot % 2]; }
+
+  // Calls `visit(value, half, slot)`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) {
+#pragma unroll
+    for (int index = 0; index < Columns / 2; ++index) visit(values[index], index / 2 % 2, index / 4 * 2 + index % 2);
+  }
+};
+
+// The left operand of a product, in 16 bits.
+template <class T, int Columns>
+struct Fragment {
+  static constexpr int kDepth = Columns;
+  uint32_t pairs[Columns / 4];
+
+  __device__ __forceinline__ float operator()(int half, int slot) const {
+    const float2 pair = unpack_pair<T>(pairs[slot / 2 * 2 + half]);
+    return slot % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+// Rounds `value_at(half, slot)`.
+template <class T, int kColumns, class ValueAt>
+__device__ __forceinline__ Fragment<T, kColumns> make_fragment(const ValueAt& value_at) {
+  Fragment<T, kColumns> fragment;
+#pragma unroll
+  for (int index = 0; index < kColumns / 4; ++index) {
+    const int half = index % 2, slot = index / 2 * 2;
+    fragment.pairs[index] = pack_pair<T>(value_at(half, slot), value_at(half, slot + 1));
+  }
+  return fragment;
+}
+
+template <class T, int kColumns>
+__device__ __forceinline__ Fragment<T, kColumns> to_fragment(const Accumulator<kColumns>& accumulator) {
+  return make_fragment<T, kColumns>(accumulator);
+}
+
+// This thread's share of a vector with one number for each column.
+template <int kColumns>
+struct PerColumn {
+  float values[kColumns / 4];
+
+  __device__ __forceinline__ explicit PerColumn(const float (&vector)[kColumns]) {
+#pragma unroll
+    for (int slot = 0; slot < kColumns / 4; slot += 2) {
+      const float2 pair = *reinterpret_cast<const float2*>(vector + column_of(slot));
+      values[slot] = pair.x;
+      values[slot + 1] = pair.y;
+    }
+  }
+
+  __device__ __forceinline__ float operator[](int slot) const { return values[slot]; }
+};
+
+// Moves between a fragment and a tile. The warp's 16 rows are the tile's from `first`; if `kTransposed`, they are the
+// tile's columns from `first`.
+template <bool kTransposed, class AnyTile>
+__device__ __forceinline__ uint32_t matrix_row_address(const AnyTile& tile, int first, int step) {
+  const int lane = lane_index();
+  return tile.address() + (kTransposed ? AnyTile::offset(16 * step + lane / 16 * 8 + lane % 8, first + (lane & 8))
+                                       : AnyTile::offset(first + lane % 16, 16 * step + lane / 16 * 8));
+}
+
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(uint32_t* pairs, uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+  }
+}
+
+template <class T, bool kTransposed = false, class AnyTile>
+__device__ __forceinline__ auto load_fragment(const AnyTile& tile, int first) {
+  constexpr int kColumns = kTransposed ? AnyTile::kRows : AnyTile::kColumns;
+  Fragment<T, kColumns> fragment;
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    load_matrices<kTransposed>(fragment.pairs + 4 * step, matrix_row_address<kTransposed>(tile, first, step));
+  }
+  return fragment;
+}
+
+// Hopper and later.
+template <bool kTransposed = false, class T, int kColumns, class AnyTile>
+__device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& fragment, AnyTile& tile, int first) {
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    const uint32_t* pairs = fragment.pairs + 4 * step;
+    const uint32_t address = matrix_row_address<kTransposed>(tile, first, step);
+    if constexpr (kTransposed) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+    } else {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+    }
+  }
+}
+
+// Rounds one of this thread's rows, times `factor`, and calls `write(column, piece)` with 16 adjacent bytes at a time.
+// The quad trades values to make such pieces, so the whole warp must call.
+template <class T, int kColumns, class Write>
+__device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulator, int half, float factor, const Write& write) {
+  static_assert(kColumns % 32 == 0);
+  const int place = lane_index() % kQuad;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 32) {
+    uint32_t pairs[kQuad];
+#pragma unroll
+    for (int piece = 0; piece < kQuad; ++piece) {
+      const int slot = column / 4 + 2 * piece;
+      pairs[piece] = pack_pair<T>(accumulator(half, slot) * factor, accumulator(half, slot + 1) * factor);
+    }
+#pragma unroll
+    for (int bit = 1; bit < kQuad; bit *= 2) {
+#pragma unroll
+      for (int low = 0; low < kQuad; ++low) {
+        if (low & bit) continue;
+        const bool upper = place & bit;
+        const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? pairs[low] : pairs[low + bit], bit);
+        pairs[low] = upper ? received : pairs[low];
+        pairs[low + bit] = upper ? pairs[low + bit] : received;
+      }
+    }
+    write(column + 8 * place, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+  }
+}
+
+// The 16 bytes of a HeadTensor that start at `feature`.
+__device__ __forceinline__ uint4* piece_at(const HeadTensor& tensor, int batch, int token, int head, int feature = 0) {
+  return reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor.data) + batch * tensor.batch_stride +
+                                  token * tensor.token_stride + head * tensor.head_stride + feature);
+}
+
+}  // namespace torchweld

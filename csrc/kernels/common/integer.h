@@ -1,0 +1,29 @@
+#pragma once
+
+#ifdef __CUDACC__
+#define TORCHWELD_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define TORCHWELD_HOST_DEVICE inline
+#endif
+
+namespace torchweld {
+
+template <class A, class B>
+TORCHWELD_HOST_DEVICE constexpr auto ceil_div(A count, B step) {
+  return (count + step - 1) / step;
+}
+
+template <class A, class B>
+TORCHWELD_HOST_DEVICE constexpr auto round_up(A count, B step) {
+  return ceil_div(count, step) * step;
+}
+
+// The half-open interval [begin, end).
+struct Range {
+  int begin, end;
+
+  TORCHWELD_HOST_DEVICE constexpr int size() const { return end > begin ? end - begin : 0; }
+  TORCHWELD_HOST_DEVICE constexpr bool contains(int index) const { return index >= begin && index < end; }
+};
+
+}  // namespace torchweld

@@ -1,0 +1,78 @@
+// Reductions in a fixed order, so that results repeat bit for bit.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace torchweld {
+
+constexpr int kWarpSize = 32;
+constexpr uint32_t kWholeWarp = 0xffffffffu;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+struct Sum {
+  template <class T>
+  __device__ __forceinline__ T operator()(const T& a, const T& b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(const T& value, int lane_mask) {
+  uint32_t words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(kWholeWarp, word, lane_mask);
+  T result;
+  memcpy(&result, words, sizeof(T));
+  return result;
+}
+
+// Combines each `team` adjacent lanes, a power of two up to 32. The whole warp must call, and every lane gets a result.
+template <class T, class Combine = Sum>
+__device__ __forceinline__ T reduce_lanes(T value, int team = kWarpSize, Combine combine = {}) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance < team) value = combine(value, shuffle_xor(value, distance));
+  }
+  return value;
+}
+
+// The sum over this lane and all lower ones or, if `kFromTop`, all higher ones.
+template <bool kFromTop = false, class T>
+__device__ __forceinline__ T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T other = kFromTop ? __shfl_down_sync(kWholeWarp, value, distance) : __shfl_up_sync(kWholeWarp, value, distance);
+    if (kFromTop ? lane_index() + distance < kWarpSize : lane_index() >= distance) value += other;
+  }
+  return value;
+}
+
+// The sum over all lower lanes or, if `kFromTop`, all higher ones. No term is added and then taken away again.
+template <bool kFromTop = false, class T>
+__device__ __forceinline__ T sum_before(T value) {
+  const T inclusive = running_sum<kFromTop>(value);
+  const T neighbours = kFromTop ? __shfl_down_sync(kWholeWarp, inclusive, 1) : __shfl_up_sync(kWholeWarp, inclusive, 1);
+  return lane_index() == (kFromTop ? kWarpSize - 1 : 0) ? T{} : neighbours;
+}
+
+// Combines a block of whole warps, at most once in a kernel for each T. Only thread 0 gets the result.
+template <class T, class Combine = Sum>
+__device__ __forceinline__ T reduce_block(T value, Combine combine = {}) {
+  __shared__ T of_warps[kWarpSize];
+  value = reduce_lanes(value, kWarpSize, combine);
+  if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < blockDim.x / kWarpSize; ++warp) value = combine(value, of_warps[warp]);
+  }
+  return value;
+}
+
+}  // namespace torchweld

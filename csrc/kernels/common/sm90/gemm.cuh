@@ -1,0 +1,97 @@
+// A warpgroup's asynchronous matrix products, on tiles and fragments.
+#pragma once
+
+#include "kernels/common/sm90/warpgroup.cuh"
+#include "kernels/common/sm90/wgmma.cuh"
+
+namespace torchweld::sm90 {
+
+// Part of a tile as an operand. The product sums along the tile's rows if `kTransposed`, and otherwise across them.
+template <class AnyTile, bool Transposed>
+struct Operand {
+  static constexpr bool kTransposed = Transposed;
+  static constexpr int kDepth = Transposed ? AnyTile::kRows : AnyTile::kColumns;
+  uint32_t address;
+
+  // For the 16 summed indices from 16 * step.
+  __device__ __forceinline__ uint64_t descriptor(int step) const {
+    constexpr int kStepsInSlab = AnyTile::kSlabColumns / 16;
+    constexpr uint32_t kSwizzle = AnyTile::kSlabColumns == 64 ? 1 : 2;
+    constexpr uint32_t kHigh = kSwizzle << 30 | 8 * AnyTile::kRowBytes / 16;
+    constexpr uint32_t kSlabStride = (Transposed ? AnyTile::kSlabBytes / 16 : 1) << 16;
+    const uint32_t advance = Transposed ? step * 16 * AnyTile::kRowBytes
+                                        : step / kStepsInSlab * AnyTile::kSlabBytes + step % kStepsInSlab * 32;
+    // Volatile, or the descriptors of a resident tile are all hoisted out of the loop, at two registers each.
+    uint64_t result;
+    asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
+                 : "=l"(result)
+                 : "r"(address / 16), "r"(kSlabStride + advance / 16), "n"(kHigh));
+    return result;
+  }
+};
+
+// An operand whose vectors are the tile's rows from `first`: A in A B, or B in A B^T.
+template <class AnyTile>
+__device__ __forceinline__ Operand<AnyTile, false> rows(const AnyTile& tile, int first = 0) {
+  return {tile.address() + first * AnyTile::kRowBytes};
+}
+
+// An operand whose vectors are the tile's columns from `first`, a slab's start: B in A B, or A in A^T B.
+template <class AnyTile>
+__device__ __forceinline__ Operand<AnyTile, true> columns(const AnyTile& tile, uint32_t first = 0) {
+  return {tile.address() + first / AnyTile::kSlabColumns * AnyTile::kSlabBytes};
+}
+
+// Stops the compiler from moving uses of these registers across the point of the call.
+template <int kColumns>
+__device__ __forceinline__ void pin(Accumulator<kColumns>& accumulator) {
+#pragma unroll
+  for (int index = 0; index < kColumns / 2; ++index) asm volatile("" : "+f"(accumulator.values[index])::"memory");
+}
+
+template <class T, int kColumns>
+__device__ __forceinline__ void pin(const Fragment<T, kColumns>& fragment) {
+#pragma unroll
+  for (int index = 0; index < kColumns / 4; ++index) asm volatile("" ::"r"(fragment.pairs[index]) : "memory");
+}
+
+template <class T, bool kAdd, int kWidth, class A, class B>
+__device__ __forceinline__ void start_gemm(Accumulator<kWidth>& d, const A& a, const B& b) {
+  static_assert(A::kDepth == B::kDepth);
+  constexpr bool kFromRegisters = std::is_same_v<A, Fragment<T, A::kDepth>>;
+  if constexpr (kAdd) pin(d);
+  if constexpr (kFromRegisters) pin(a);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  const auto issue = [&]<bool kAddStep>(int step) {
+    if constexpr (kFromRegisters) {
+      Wgmma<kWidth>::template issue<T, kAddStep, B::kTransposed>(d.values, a.pairs + 4 * step, b.descriptor(step));
+    } else {
+      Wgmma<kWidth>::template issue<T, kAddStep, A::kTransposed, B::kTransposed>(d.values, a.descriptor(step), b.descriptor(step));
+    }
+  };
+  issue.template operator()<kAdd>(0);
+#pragma unroll
+  for (int step = 1; step < A::kDepth / 16; ++step) issue.template operator()<true>(step);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts d[i][j] = a_i . b_j.
+template <class T, int kWidth, class A, class B>
+__device__ __forceinline__ void multiply(Accumulator<kWidth>& d, const A& a, const B& b) {
+  start_gemm<T, false>(d, a, b);
+}
+
+// Starts d[i][j] += a_i . b_j.
+template <class T, int kWidth, class A, class B>
+__device__ __forceinline__ void multiply_add(Accumulator<kWidth>& d, const A& a, const B& b) {
+  start_gemm<T, true>(d, a, b);
+}
+
+// Waits for all products but the newest `kPending`. Name the accumulators that are then to be read.
+template <int kPending = 0, class... Accumulators>
+__device__ __forceinline__ void finish(Accumulators&... finished) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  (pin(finished), ...);
+}
+
+}  // namespace torchweld::sm90

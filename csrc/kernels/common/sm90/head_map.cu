@@ -1,0 +1,51 @@
+#include "kernels/common/sm90/head_map.h"
+
+#include <cudaTypedefs.h>
+
+#include "kernels/common/integer.h"
+#include "kernels/common/launch.cuh"
+
+namespace torchweld::sm90 {
+namespace {
+
+// Looked up at run time, because linking the driver would break import on machines that have none.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+}  // namespace
+
+cudaError_t make_head_map(HeadMap& map, const HeadTensor& tensor, const HeadShape& shape, const Box& box) {
+  static const auto encoder = find_encoder();
+  if (!encoder) return cudaErrorSymbolNotFound;
+  constexpr int kElementBytes = 2;
+  constexpr cuuint64_t kOffsetRange = cuuint64_t{1} << (kHighOffsetShift - kLowOffsetShift);
+  map.batch_bytes = tensor.batch_stride * kElementBytes;
+  map.token_bytes = tensor.token_stride * kElementBytes;
+  map.axis_length = ceil_div(shape.tokens, shape.dilation);
+  map.dilation = shape.dilation;
+
+  const cuuint64_t sizes[] = {cuuint64_t(shape.features), cuuint64_t(shape.heads), cuuint64_t(map.axis_length),
+                              kOffsetRange, kOffsetRange};
+  const cuuint64_t strides[] = {cuuint64_t(tensor.head_stride * kElementBytes), cuuint64_t(map.token_bytes * shape.dilation),
+                                cuuint64_t{1} << kLowOffsetShift, cuuint64_t{1} << kHighOffsetShift};
+  const cuuint32_t box_sizes[] = {cuuint32_t(box.features), cuuint32_t(box.heads), cuuint32_t(box.tokens), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const auto encode = [&] {
+    return encoder(&map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, tensor.data, sizes, strides, box_sizes, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, box.features == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = encode();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // a thread's first CUDA call, as in autograd's workers
+    int device = 0;
+    TORCHWELD_TRY(cudaGetDevice(&device));
+    TORCHWELD_TRY(cudaSetDevice(device));
+    result = encode();
+  }
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace torchweld::sm90

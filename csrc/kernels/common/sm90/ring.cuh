@@ -1,0 +1,77 @@
+// Shared-memory barriers, and the ring of stages that a producer fills and consumer warps drain.
+#pragma once
+
+#include "kernels/common/sm90/warpgroup.cuh"
+
+namespace torchweld::sm90 {
+
+struct Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ uint32_t address() const { return shared_address(this); }
+
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival for the whole warp, after all its lanes' accesses.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    if (lane_index() == 0) arrive();
+  }
+
+  // Arrives, and holds the phase open until copies have delivered `bytes`.
+  __device__ __forceinline__ Barrier& expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    return *this;
+  }
+
+  // Waits for the end of phase number `phase`, which must be the current one or the one before.
+  __device__ __forceinline__ void wait(uint32_t phase) {
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+                     address()),
+                 "r"(phase % 2)
+                 : "memory");
+  }
+};
+
+// Ends the set-up of a block's barriers, which one thread has made.
+__device__ __forceinline__ void publish_barriers() {
+  fence_for_async_reads();
+  __syncthreads();
+}
+
+// Each side counts its uses of the ring from 0 and passes that count as `turn`.
+template <int kStages>
+struct Ring {
+  Barrier filled[kStages], drained[kStages];
+
+  __device__ __forceinline__ void init(int consumer_warps, int producer_arrivals = 1) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled[stage].init(producer_arrivals);
+      drained[stage].init(consumer_warps);
+    }
+  }
+
+  __device__ __forceinline__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  // Producer: waits until the stage is free, and returns the barrier that announces its filling.
+  __device__ __forceinline__ Barrier& acquire(uint32_t turn) {
+    drained[stage(turn)].wait(turn / kStages + 1);
+    return filled[stage(turn)];
+  }
+
+  // Consumers: waits until the stage is full, and returns its index.
+  __device__ __forceinline__ uint32_t wait(uint32_t turn) {
+    filled[stage(turn)].wait(turn / kStages);
+    return stage(turn);
+  }
+
+  __device__ __forceinline__ void release(uint32_t turn) { drained[stage(turn)].arrive_as_warp(); }
+};
+
+}  // namespace torchweld::sm90

@@ -1,0 +1,88 @@
+// Copies between global and shared memory by the tensor memory accelerator. One thread issues each.
+#pragma once
+
+#include "kernels/common/sm90/head_map.h"
+#include "kernels/common/sm90/ring.cuh"
+
+namespace torchweld::sm90 {
+
+// One span of a HeadMap. Tokens count from the span's start; those past its end read as zeros and are not written.
+class SpanView {
+ public:
+  __device__ __forceinline__ SpanView(const HeadMap& map, const TokenSpan& span)
+      : descriptor_(&map.descriptor), origin_(map.axis_length - span.length) {
+    const uint64_t offset = span.batch * map.batch_bytes + (span.first - origin_ * map.dilation) * map.token_bytes;
+    low_ = static_cast<int>(offset % (uint64_t{1} << kHighOffsetShift) >> kLowOffsetShift);
+    high_ = static_cast<int>(offset >> kHighOffsetShift);
+  }
+
+  __device__ __forceinline__ void load_box(uint32_t destination, int token, int head, int feature, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::
+            "r"(destination),
+        "l"(descriptor_), "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(barrier.address())
+        : "memory");
+  }
+
+  template <class AnyTile>
+  __device__ __forceinline__ void load(AnyTile& tile, int token, int head, Barrier& barrier, int feature = 0) const {
+#pragma unroll 1  // producers have few registers
+    for (int slab = 0; slab < AnyTile::kSlabs; ++slab) {
+      load_box(tile.slab(slab).address(), token, head, feature + slab * AnyTile::kSlabColumns, barrier);
+    }
+  }
+
+  // Brings a box into L2, for a load whose destination is still in use.
+  __device__ __forceinline__ void prefetch_box(int token, int head, int feature) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_), "r"(feature),
+                 "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ void store(const Tile<kRows, 64>& tile, int token, int head, int feature) const {
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(descriptor_),
+                 "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(tile.address())
+                 : "memory");
+  }
+
+ private:
+  const CUtensorMap* descriptor_;
+  int origin_, low_, high_;
+};
+
+// These move a whole object as it lies, swizzle and all.
+template <class Object>
+__device__ __forceinline__ void load_object(Object& shared, const Object& global, Barrier& barrier) {
+  static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(&shared)),
+               "l"(&global), "n"(sizeof(Object)), "r"(barrier.address())
+               : "memory");
+}
+
+template <class Object>
+__device__ __forceinline__ void store_object(Object& global, const Object& shared) {
+  static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(&global), "r"(shared_address(&shared)),
+               "n"(sizeof(Object))
+               : "memory");
+}
+
+// Adds an object made of floats to its global twin.
+template <class Object>
+__device__ __forceinline__ void add_object(Object& global, const Object& shared) {
+  static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(&global),
+               "r"(shared_address(&shared)), "n"(sizeof(Object))
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until this thread's committed stores have read their shared memory, which must outlive them.
+__device__ __forceinline__ void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Until they have also reached global memory.
+__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+}  // namespace torchweld::sm90

@@ -1,0 +1,53 @@
+// Warpgroups: four warps that issue wgmma together and share a role.
+#pragma once
+
+#include "kernels/common/fragment.cuh"
+
+namespace torchweld::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupRows = 64;
+constexpr int kSharedMemoryBytes = 227 * 1024;
+
+// Tells the compiler that all lanes agree on `value`, so that what follows from it stays in uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+__device__ __forceinline__ int warpgroup_index() { return uniform(threadIdx.x / kWarpgroupThreads); }
+__device__ __forceinline__ int thread_in_warpgroup() { return threadIdx.x % kWarpgroupThreads; }
+__device__ __forceinline__ int warp_in_warpgroup() { return thread_in_warpgroup() / kWarpSize; }
+
+// Rows of the warpgroup's 64: this warp's first, and this thread's two.
+__device__ __forceinline__ int warp_row() { return 16 * warp_in_warpgroup(); }
+__device__ __forceinline__ int row_of(int half) { return warp_row() + row_in_warp(half); }
+
+// True in one lane of a converged warp. Unlike a test of the lane index, it lets TMA operands be uniform.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Named barriers. Number 0 belongs to __syncthreads.
+__device__ __forceinline__ void sync_warpgroups(int barrier, int warpgroups) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warpgroups * kWarpgroupThreads) : "memory");
+}
+
+__device__ __forceinline__ void signal_warpgroups(int barrier, int warpgroups) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warpgroups * kWarpgroupThreads) : "memory");
+}
+
+// Must come between a thread's writes to shared memory and the barrier after which wgmma or TMA reads them.
+__device__ __forceinline__ void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace torchweld::sm90

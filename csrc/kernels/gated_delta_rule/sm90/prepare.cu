@@ -1,0 +1,150 @@
+// Everything about a chunk that does not depend on the state: M, P and the factors of chunks.cuh.
+//
+// Tiling:  a block for each chunk and value head; four blocks share an SM and hide each other's latency.
+// Roles:   one warpgroup. Warp 0 also sums the gates.
+// Memory:  q and k, 32 KB, which then hold the results; 2 KB of factors.
+#include "kernels/common/vector.cuh"
+#include "kernels/gated_delta_rule/sm90/chunks.cuh"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+// Far enough down to erase any state, and near enough that differences of summed gates stay accurate and finite.
+constexpr float kLowestGate = -40;
+
+struct Shared {
+  union {
+    struct {
+      KeyTile q, k;
+    } inputs;
+    struct {
+      ChunkMatrices matrices;
+      PairTile partial_solves[2];
+    } results;
+  };
+  ChunkFactors factors;
+  alignas(8) float query_factor[kChunk], key_factor[kChunk];
+  Barrier loaded;
+};
+
+// One warp, two tokens a lane. Tokens past the end neither decay nor write the state.
+__device__ __forceinline__ void sum_gates(const Params& params, int batch, int chunk, int head, ChunkFactors& factors) {
+  float gates[2];
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const int row = 2 * lane_index() + which, token = chunk * kChunk + row;
+    const bool present = token < params.tokens;
+    const float g = present ? load(params.g, gate_index(params, batch, token, head)) : 0.f;
+    factors.beta[row] = present ? load(params.beta, gate_index(params, batch, token, head)) : 0.f;
+    factors.gate_slope[row] = g < kLowestGate ? 0.f : 1.f;
+    gates[which] = (g < kLowestGate ? kLowestGate : g) * kLog2e;
+  }
+  const float first = sum_before(gates[0] + gates[1]) + gates[0];
+  factors.log2_decay[2 * lane_index()] = first;
+  factors.log2_decay[2 * lane_index() + 1] = first + gates[1];
+}
+
+// Zero for a zero row, where any factor is right but the true one, 1000, could overflow float16.
+template <class T>
+__device__ __forceinline__ float inverse_norm(const KeyTile& tile, int row) {
+  float sum = 0;
+#pragma unroll 4
+  for (int column = 0; column < kKeyDim; column += 8) {
+    for (const float value : Vector<T>{tile.piece(row, column)}.unpack().values) sum = fmaf(value, value, sum);
+  }
+  return sum == 0 ? 0.f : rsqrtf(sum + kNormEpsilon);
+}
+
+// Turns L into M by block elimination. After the round for blocks of `size`, `solve` is (I + A)^-1 L, where A is the
+// part of L diag(b) within diagonal blocks of twice that size. Operands are float16 whatever the inputs: bfloat16
+// would triple the error on correlated keys.
+__device__ __forceinline__ void eliminate(Accumulator<kChunk>& solve, Shared& shared) {
+  const PerColumn<kChunk> beta(shared.factors.beta);
+#pragma unroll
+  for (int round = 0; 1 << round < kChunk; ++round) {
+    PairTile& pivots = shared.results.partial_solves[round % 2];
+    store_fragment(to_fragment<float16>(solve), pivots, warp_row());
+    fence_for_async_reads();
+    auto multipliers = make_fragment<float16, kChunk>([&](int half, int slot) { return -solve(half, slot) * beta[slot]; });
+#pragma unroll
+    for (int index = 0; index < kChunk / 4; ++index) {
+      // Blocks of one lie in the low half of a pair.
+      const bool in_lower_left = (row_of(index % 2) ^ column_of(index / 2 * 2)) >> round == 1;
+      multipliers.pairs[index] = !in_lower_left ? 0 : round == 0 ? multipliers.pairs[index] & 0xffff : multipliers.pairs[index];
+    }
+    __syncthreads();
+    multiply_add<float16>(solve, multipliers, columns(pivots));
+    finish(solve);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarpgroupThreads, 4)
+    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps, const Workspace workspace) {
+  Shared& shared = dynamic_shared<Shared>();
+  ChunkFactors& factors = shared.factors;
+  const int head = blockIdx.x % params.value_heads, chunk = blockIdx.x / params.value_heads % workspace.chunks;
+  const int batch = blockIdx.x / params.value_heads / workspace.chunks;
+  const int key_head = head / (params.value_heads / params.key_heads);
+
+  if (threadIdx.x == kWarpSize) {
+    shared.loaded.init(1);
+    fence_for_async_reads();
+    shared.loaded.expecting(sizeof(shared.inputs));
+    view_of(maps.q, params, batch).load(shared.inputs.q, chunk * kChunk, key_head, shared.loaded);
+    view_of(maps.k, params, batch).load(shared.inputs.k, chunk * kChunk, key_head, shared.loaded);
+  }
+  if (threadIdx.x < kWarpSize) sum_gates(params, batch, chunk, head, factors);
+  __syncthreads();
+  shared.loaded.wait(0);
+
+  Accumulator<kChunk> solve, scores;
+  multiply<T>(solve, rows(shared.inputs.k), rows(shared.inputs.k));
+  multiply<T>(scores, rows(shared.inputs.q), rows(shared.inputs.k));
+
+  const int token = threadIdx.x % kChunk;
+  const bool for_query = threadIdx.x < kChunk;
+  const float norm = params.normalize ? inverse_norm<T>(for_query ? shared.inputs.q : shared.inputs.k, token) : 1.f;
+  const float from_start = fast_exp2(factors.log2_decay[token]);
+  if (for_query) {
+    shared.query_factor[token] = norm * params.scale;
+    factors.query_from_start[token] = norm * params.scale * from_start;
+  } else {
+    shared.key_factor[token] = norm;
+    factors.key_from_start[token] = norm * from_start;
+    factors.key_to_end[token] = norm * fast_exp2(factors.log2_decay[kChunk - 1] - factors.log2_decay[token]);
+  }
+  finish(solve, scores);
+  __syncthreads();
+
+  const PerColumn<kChunk> log2_decay(factors.log2_decay), key_factor(shared.key_factor);
+  solve.for_each([&](float& value, int half, int slot) {
+    const int row = row_of(half), column = column_of(slot);
+    const float weight = fast_exp2(factors.log2_decay[row] - log2_decay[slot]) * key_factor[slot];
+    value = column < row ? value * weight * shared.key_factor[row] : 0.f;
+    scores(half, slot) = column <= row ? scores(half, slot) * weight * shared.query_factor[row] : 0.f;
+  });
+  ChunkMatrices& matrices = shared.results.matrices;
+  store_fragment(to_fragment<T>(scores), matrices.scores, warp_row());
+  eliminate(solve, shared);
+  store_fragment(to_fragment<T>(solve), matrices.solve, warp_row());
+
+  fence_for_async_reads();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    store_object(workspace.matrices[blockIdx.x], matrices);
+    store_object(workspace.factors[blockIdx.x], factors);
+    commit_stores();
+    wait_for_store_sources();
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_prepare(const Params& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream) {
+  return with_16_bit_type(params.dtype, [&]<class T>() {
+    return launch(prepare<T>, {chunk_records(params), kWarpgroupThreads, sizeof(Shared)}, stream, params, maps, workspace);
+  });
+}
+
+}  // namespace torchweld::gated_delta_rule

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/activation.h"
+#include "kernels/common/arguments.h"
+#include "kernels/group_norm/plan.h"
+
+namespace torchweld::group_norm {
+
+// The large tensors are dense, share one layout and start on 16-byte boundaries.
+struct Params {
+  Sizes sizes;
+  Plan plan;
+  Activation activation;
+  float eps;
+  const void* input;
+  AnyFloats weight, bias;
+  void* result;       // out, or the input's gradient
+  float* statistics;  // [batch, groups, 3]: the rounded mean, what that rounding lost, and 1 / deviation
+  void* workspace;
+
+  // Backward only.
+  const void* grad_out;
+  AnyFloats grad_weight, grad_bias;
+};
+
+// How many blocks the kernels, as built for the current device, can join in a cluster.
+int largest_cluster();
+
+cudaError_t launch_forward(const Params& params, cudaStream_t stream);
+cudaError_t launch_backward(const Params& params, cudaStream_t stream);
+
+}  // namespace torchweld::group_norm

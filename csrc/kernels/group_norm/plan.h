@@ -1,0 +1,168 @@
+// The launch shape of group norm, as a pure function of the sizes.
+//
+// A block takes a tile of one sample: a range of channels by a range of pixels. Each thread keeps one column of the
+// tile (a channel, or a vector of channels if they are innermost) and walks down its pixels beside the other lanes of
+// that column. Sums are thus kept for each channel, and any number of channels in a group is the same case.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <numeric>
+#include <optional>
+
+#include "kernels/common/dtype.h"
+#include "kernels/common/integer.h"
+#include "kernels/common/knob.h"
+
+namespace torchweld::group_norm {
+
+struct Sizes {
+  int64_t batch;
+  int channels, pixels, groups;
+  bool channels_last;
+  Dtype dtype;
+
+  TORCHWELD_HOST_DEVICE int group_channels() const { return channels / groups; }
+};
+
+// What the 16 bytes of a load hold.
+enum class Layout { kPixelVectors, kChannelVectors, kChannelScalars };
+
+constexpr int kMaxThreads = 512;
+constexpr int kMaxTileChannels = 512;
+constexpr int kMaxSharedBytes = 99 * 1024;  // the least that any supported GPU grants a block
+
+// Shared memory for each channel of a tile: two pairs of double sums, and the terms applied to its elements.
+constexpr int kSharedBytesPerChannel = 64;
+
+struct Plan {
+  Layout layout;
+  // Fused: a tile spans whole groups and its splits form a cluster, so one kernel reads the input once.
+  // Otherwise one kernel sums tiles, a second joins the sums, and a third reads the input again.
+  bool fused;
+  int column_channels;
+  int tile_channels, channel_tiles;
+  int tile_pixels, splits;
+  int lanes, threads;
+  int stash_vectors;  // for each thread, over all inputs
+
+  TORCHWELD_HOST_DEVICE int columns() const { return tile_channels / column_channels; }
+  TORCHWELD_HOST_DEVICE int stash_bytes() const { return stash_vectors * threads * 16; }
+  TORCHWELD_HOST_DEVICE int lane_sum_bytes() const { return threads * column_channels * 8; }
+  int shared_bytes() const { return stash_bytes() + lane_sum_bytes() + tile_channels * kSharedBytesPerChannel; }
+  int64_t blocks(const Sizes& sizes) const { return sizes.batch * channel_tiles * splits; }
+};
+
+struct Hardware {
+  int multiprocessors, largest_cluster;
+};
+
+namespace planning {
+
+inline int vector_size(const Sizes& sizes) { return 16 / size_of(sizes.dtype); }
+
+inline Layout layout_of(const Sizes& sizes) {
+  if (!sizes.channels_last) return Layout::kPixelVectors;
+  return sizes.channels % vector_size(sizes) == 0 ? Layout::kChannelVectors : Layout::kChannelScalars;
+}
+
+inline int column_channels(const Sizes& sizes) {
+  return layout_of(sizes) == Layout::kChannelVectors ? vector_size(sizes) : 1;
+}
+
+// Arranges about `thread_goal` threads over tiles of `tile_channels` that cut the pixels `splits` ways.
+inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int thread_goal) {
+  Plan plan{.layout = layout_of(sizes), .column_channels = column_channels(sizes), .tile_channels = tile_channels};
+  const int pixels_per_load = plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1;
+  plan.channel_tiles = ceil_div(sizes.channels, tile_channels);
+  plan.tile_pixels = round_up(ceil_div(sizes.pixels, splits), pixels_per_load);
+  plan.splits = ceil_div(sizes.pixels, plan.tile_pixels);
+  plan.lanes = std::clamp(thread_goal / plan.columns(), 1, plan.tile_pixels / pixels_per_load);
+  // The lanes of a channel are neighbours there, and add their sums by shuffles.
+  if (plan.layout == Layout::kPixelVectors) plan.lanes = static_cast<int>(std::bit_floor(unsigned(plan.lanes)));
+  plan.threads = round_up(plan.columns() * plan.lanes, 32);
+  return plan;
+}
+
+inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
+  const int kSmallTileBytes = knob("GN_SMALL", 16) * 1024, kGoodTileBytes = knob("GN_GOOD", 48) * 1024;
+  const int element_bytes = size_of(sizes.dtype);
+  const int64_t channel_bytes = int64_t{sizes.pixels} * element_bytes * inputs;
+  // With channels innermost, a tile's part of a pixel should fill whole 32-byte sectors.
+  const int64_t sector_channels = sizes.channels_last ? knob("GN_SECTOR", 32) / element_bytes : 1;
+  const int64_t unit = std::min<int64_t>(std::lcm(sizes.group_channels(), sector_channels), sizes.channels);
+  if (unit > kMaxTileChannels) return std::nullopt;
+
+  const int64_t most_units = std::min<int64_t>(ceil_div(sizes.channels, unit), std::max<int64_t>(1, 256 * column_channels(sizes) / unit));
+  const int64_t units = std::clamp<int64_t>(kSmallTileBytes / (unit * channel_bytes), 1, std::min(most_units, kMaxTileChannels / unit));
+  const int tile_channels = static_cast<int>(std::min<int64_t>(units * unit, sizes.channels));
+  const int64_t bytes = tile_channels * channel_bytes, tiles = sizes.batch * ceil_div(sizes.channels, tile_channels);
+
+  int splits = 1;
+  while (splits < hardware.largest_cluster &&
+         (bytes > splits * kGoodTileBytes || (tiles * splits < hardware.multiprocessors && bytes > splits * kSmallTileBytes))) {
+    splits *= 2;
+  }
+  if (bytes > int64_t{splits} * kMaxSharedBytes) return std::nullopt;
+
+  Plan plan = arrange(sizes, tile_channels, splits, knob("GN_FTHREADS", 256));
+  plan.fused = true;
+  if (plan.layout != Layout::kChannelScalars) {
+    const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
+    plan.stash_vectors = inputs * ceil_div(loads, plan.lanes);
+  }
+  return plan.shared_bytes() <= kMaxSharedBytes ? std::optional(plan) : std::nullopt;
+}
+
+inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
+  const int kThreads = knob("GN_THREADS", 256), kLeastTileBytes = 16 * 1024, kMostTileBytes = knob("GN_TILE", 128) * 1024;
+  const int64_t element_bytes = size_of(sizes.dtype) * inputs;
+  const int64_t total_bytes = sizes.batch * sizes.channels * sizes.pixels * element_bytes;
+  const int64_t tile_bytes = std::clamp<int64_t>(total_bytes / (8 * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
+
+  const int all_columns = sizes.channels / column_channels(sizes);
+  const int64_t most_columns = sizes.channels_last ? (layout_of(sizes) == Layout::kChannelVectors ? knob("GN_COLS", 64) : 128)
+                                                   : std::clamp<int64_t>(tile_bytes / (sizes.pixels * element_bytes), 1, kThreads / 2);
+  const int columns = ceil_div(all_columns, static_cast<int>(ceil_div(all_columns, most_columns)));
+  const int tile_channels = columns * column_channels(sizes);
+  const int64_t splits = ceil_div(int64_t{tile_channels} * sizes.pixels * element_bytes, tile_bytes);
+  return arrange(sizes, tile_channels, static_cast<int>(std::min<int64_t>(splits, sizes.pixels)), kThreads);
+}
+
+}  // namespace planning
+
+inline Plan plan_launch(const Sizes& sizes, bool backward, const Hardware& hardware) {
+  const int inputs = backward ? 2 : 1;
+  const std::optional<Plan> fused = knob("GN_FUSE", 1) ? planning::fused(sizes, inputs, hardware) : std::nullopt;
+  return fused ? *fused : planning::split(sizes, inputs, hardware);
+}
+
+// The part of the input that one block takes.
+struct Tile {
+  int64_t sample;
+  int split;
+  Range channels, pixels;
+
+  TORCHWELD_HOST_DEVICE Tile(const Sizes& sizes, const Plan& plan, uint32_t block)
+      : sample(block / plan.splits / plan.channel_tiles), split(static_cast<int>(block % plan.splits)) {
+    const int first_channel = static_cast<int>(block / plan.splits % plan.channel_tiles) * plan.tile_channels;
+    channels = {first_channel, std::min(first_channel + plan.tile_channels, sizes.channels)};
+    pixels = {split * plan.tile_pixels, std::min((split + 1) * plan.tile_pixels, sizes.pixels)};
+  }
+};
+
+// Byte offsets of the scratch arrays. Each holds pairs of numbers.
+struct Workspace {
+  int64_t tile_sums = 0;  // double [batch, channels, splits], unless fused
+  int64_t channel_sums;   // float [batch, channels], in backward
+  int64_t group_means;    // float [batch, groups], in backward unless fused
+  int64_t bytes;
+
+  TORCHWELD_HOST_DEVICE Workspace(const Sizes& sizes, const Plan& plan, bool backward)
+      : channel_sums(plan.fused ? 0 : sizes.batch * sizes.channels * plan.splits * 16),
+        group_means(channel_sums + (backward ? sizes.batch * sizes.channels * 8 : 0)),
+        bytes(group_means + (backward && !plan.fused ? sizes.batch * sizes.groups * 8 : 0)) {}
+};
+
+}  // namespace torchweld::group_norm

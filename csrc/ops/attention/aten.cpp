@@ -1,0 +1,231 @@
+// Attention from PyTorch's operators. A block of queries meets only the keys that its band reaches, so memory grows
+// linearly with length, and work with the band's width.
+#include <limits>
+
+#include "kernels/attention/dropout.h"
+#include "ops/attention/shapes.h"
+#include "ops/common/blocks.h"
+
+namespace torchweld::attention {
+namespace {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+// One sequence, or the same one in each of several batch entries.
+struct Part {
+  Sequence sequence;
+  int64_t batch_entries, dilation;
+
+  // Of a tensor that starts [batch, tokens]. The results are [batch, heads, tokens, ...].
+  Tensor queries_of(const Tensor& tensor) const { return cut(tensor, sequence.queries()); }
+  Tensor keys_of(const Tensor& tensor) const { return cut(tensor, sequence.keys()); }
+  // Of a tensor with one number for each query, such as lse, as a column.
+  Tensor rows_of(const Tensor& tensor) const { return queries_of(tensor.transpose(1, 2).unsqueeze(3)); }
+
+ private:
+  Tensor cut(const Tensor& tensor, const TokenSpan& span) const {
+    const Tensor entries = tensor.narrow(0, span.batch, batch_entries);
+    return entries.slice(1, span.first, span.first + span.length * dilation, dilation).transpose(1, 2);
+  }
+};
+
+// The parts that have queries. Lengths come to the host, so packed and padded calls synchronise on this backend.
+std::vector<Part> find_parts(const Call& call) {
+  Geometry geometry = call.geometry();
+  std::vector<Tensor> on_host;
+  const auto fetch = [&](const OptionalTensor& indices) {
+    if (!is_given(indices)) return AnyIndices{};
+    return AnyIndices{on_host.emplace_back(indices->to(at::kCPU, at::kLong).contiguous()).data_ptr(), true};
+  };
+  geometry.cu_seqlens_q = fetch(call.cu_seqlens_q);
+  geometry.cu_seqlens_k = fetch(call.cu_seqlens_k);
+  geometry.seqused_k = fetch(call.seqused_k);
+  geometry.leftpad_k = fetch(call.leftpad_k);
+  const int64_t batch_entries = on_host.empty() ? std::exchange(geometry.batch, 1) : 1;
+
+  const auto read = [](const AnyIndices& indices, int position) { return static_cast<const int64_t*>(indices.data)[position]; };
+  const auto require = [&](bool holds, Geometry::Fault fault) {
+    using enum Geometry::Fault;
+    TORCH_CHECK_VALUE(holds || fault != kPacking, call.op, ": cu_seqlens_q and cu_seqlens_k must rise from 0 to at most the ",
+                      geometry.q_tokens, " queries and ", geometry.k_tokens, " keys");
+    TORCH_CHECK_VALUE(holds, call.op, fault == kUsedKeys ? ": seqused_k" : ": leftpad_k", " must be between 0 and the ",
+                      geometry.k_tokens, " keys");
+  };
+  std::vector<Part> parts;
+  for (int index = 0; index < geometry.entries(); ++index) {
+    const Sequence sequence = geometry.entry(index, read, require);
+    if (sequence.q_length > 0 && !sequence.is_spare() && call.q.numel() > 0) parts.push_back({sequence, batch_entries, geometry.dilation});
+  }
+  return parts;
+}
+
+// A wide copy of q or k, with its rope features appended.
+Tensor joined(const Tensor& main, const Tensor& rope) {
+  if (!rope.defined()) return main.to(wide_dtype(main)).contiguous();
+  return at::cat({main, rope.expand({-1, main.size(1), -1, -1})}, 3).to(wide_dtype(main)).contiguous();
+}
+
+// The scores of one block of a part's queries. Matrices are [batch, heads, queries, keys].
+class Block {
+ public:
+  Block(const Call& call, const Part& part, int64_t start, int64_t length)
+      : call_(call), part_(part), band_(call.geometry().band), start_(static_cast<int>(start)), length_(static_cast<int>(length)),
+        keys_(Mask(band_, part.sequence).keys_of_any(start_, length_)) {}
+
+  bool sees_keys() const { return keys_.size() > 0; }
+  Tensor queries_of(const Tensor& tensor) const { return part_.queries_of(tensor).narrow(2, start_, length_); }
+  Tensor rows_of(const Tensor& tensor) const { return part_.rows_of(tensor).narrow(2, start_, length_); }
+  Tensor within(const Tensor& part_keys) const { return part_keys.narrow(2, keys_.begin, keys_.size()); }
+
+  Tensor scaled_queries() const {
+    return joined(queries_of(call_.q), call_.has_rope() ? queries_of(*call_.q_rope) : Tensor()) * call_.scale();
+  }
+
+  // These products fold each group of query heads into the rows, so that no key is repeated.
+  Tensor times(const Tensor& rows, const Tensor& matrices) const {
+    return grouped(rows).matmul(matrices).view({rows.size(0), rows.size(1), length_, matrices.size(3)});
+  }
+  Tensor summed_over_queries(const Tensor& pairs, const Tensor& rows) const { return grouped(pairs).mT().matmul(grouped(rows)); }
+
+  Tensor capped_scores(const Tensor& queries, const Tensor& part_k) const {
+    const Tensor scores = times(queries, within(part_k).mT());
+    return call_.softcap ? scores.div_(*call_.softcap).tanh_().mul_(*call_.softcap) : scores;
+  }
+
+  // Touches only the columns that some query does not see.
+  void hide_masked(const Tensor& scores) const {
+    const Sequence& sequence = part_.sequence;
+    const Range open = Mask(band_, sequence).keys_of_all(start_, length_);
+    const Range before{keys_.begin, std::min(open.begin, keys_.end)}, after{std::max(open.end, before.end), keys_.end};
+    for (const Range& edge : {before, after}) {
+      if (edge.size() == 0) continue;
+      Tensor centers = positions(start_ + sequence.k_length - sequence.q_length, length_).unsqueeze(1);
+      if (band_.shift) centers = centers.clamp(band_.left, sequence.k_length - 1 - band_.right);
+      const Tensor distances = positions(edge.begin, edge.size()) - centers;
+      scores.narrow(3, edge.begin - keys_.begin, edge.size())
+          .masked_fill_((distances < -band_.left).logical_or_(distances > band_.right), kMinusInfinity);
+    }
+  }
+
+  // 0 for a dropped pair, and 1 / (1 - p) for a kept one.
+  Tensor dropout_factors() const {
+    const auto scramble = [](const Tensor& codes) {
+      return dropout::scramble(
+          codes, [](const Tensor& x) { return x.bitwise_and(int64_t{0xffffffff}); },
+          [](const Tensor& x, int bits) { return x.bitwise_right_shift(bits); });
+    };
+    const Sequence& sequence = part_.sequence;
+    const int64_t heads = call_.q.size(2);
+    const Tensor head_indices = positions(sequence.batch * heads, part_.batch_entries * heads).view({-1, heads, 1, 1});
+    const Tensor codes = scramble(*call_.dropout_seed + head_indices * int64_t{dropout::kHeadStep}) +
+                         positions(sequence.q_first + start_, length_).unsqueeze(1) * int64_t{dropout::kQueryStep} +
+                         positions(sequence.k_first + keys_.begin, keys_.size()) * int64_t{dropout::kKeyStep};
+    return (scramble(codes) >= int64_t{dropout::threshold(call_.dropout_p)}).to(wide_dtype(call_.q)).div_(1 - call_.dropout_p);
+  }
+
+ private:
+  Tensor positions(int64_t first, int64_t count) const { return at::arange(first, first + count, call_.q.options().dtype(at::kLong)); }
+
+  Tensor grouped(const Tensor& rows) const {
+    const int64_t key_heads = call_.k.size(2);
+    return rows.reshape({rows.size(0), key_heads, rows.size(1) / key_heads * length_, rows.size(3)});
+  }
+
+  const Call& call_;
+  const Part& part_;
+  Band band_;
+  int start_, length_;
+  Range keys_;
+};
+
+template <class Visit>
+void for_each_seeing_block(const Call& call, const Part& part, const Visit& visit) {
+  constexpr int64_t kFewestQueries = 32, kMostQueries = 128;
+  const int64_t scores_per_query = part.batch_entries * call.q.size(2) * part.sequence.k_length;
+  const int64_t queries = std::clamp(4 * items_per_block(scores_per_query), kFewestQueries, kMostQueries);
+  for_each_block(part.sequence.q_length, queries, [&](int64_t start, int64_t length) {
+    const Block block(call, part, start, length);
+    if (block.sees_keys()) visit(block);
+  });
+}
+
+Tensor joined_keys(const Call& call, const Part& part) {
+  return joined(part.keys_of(call.k), call.has_rope() ? part.keys_of(*call.k_rope) : Tensor());
+}
+
+Tensor finite_or_zero(const Tensor& logarithms) { return logarithms.masked_fill(logarithms.isneginf(), 0); }
+
+}  // namespace
+
+Results aten_forward(const Call& call) {
+  const Results results = call.allocate();
+  const Tensor &out = std::get<0>(results).zero_(), &lse = std::get<1>(results).fill_(kMinusInfinity);
+  const Tensor& max_logit = std::get<2>(results).fill_(kMinusInfinity);
+  const Tensor sink = is_given(call.sink) ? call.sink->to(lse.scalar_type()).reshape({call.q.size(2), 1, 1}) : Tensor();
+
+  for (const Part& part : find_parts(call)) {
+    if (sink.defined()) part.rows_of(lse).copy_(sink);
+    const Tensor k = joined_keys(call, part), v = joined(part.keys_of(call.v), Tensor());
+    for_each_seeing_block(call, part, [&](const Block& block) {
+      const Tensor weights = block.capped_scores(block.scaled_queries(), k);
+      block.hide_masked(weights);
+      const Tensor largest = weights.amax(3, true);
+      if (call.return_max_logit) max_logit.copy_(at::maximum(max_logit, largest.amax({0, 2, 3})));
+      const Tensor origin = finite_or_zero(sink.defined() ? at::maximum(largest, sink) : largest);
+      const Tensor sum = weights.sub_(origin).exp_().sum(3, true);
+      if (sink.defined()) sum.add_((sink - origin).exp_());
+      if (call.dropout_p > 0) weights.mul_(block.dropout_factors());
+      block.queries_of(out).copy_(block.times(weights, block.within(v)).div_(sum.masked_fill(sum == 0, 1)));
+      block.rows_of(lse).copy_(origin + sum.log());
+    });
+  }
+  return results;
+}
+
+Gradients aten_backward(const BackwardCall& backward) {
+  const Call& call = backward.forward;
+  Tensor grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink;
+  std::tie(grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink) = backward.allocate();
+  for (const Tensor& gradient : {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope}) gradient.zero_();
+  const Tensor deltas = is_given(backward.grad_lse) ? copy_as(*backward.grad_lse, wide_dtype(call.q)).neg_() : at::zeros_like(backward.lse);
+  const Tensor unreached = backward.lse.isneginf();
+  const int64_t main_dim = call.q.size(3);
+
+  for (const Part& part : find_parts(call)) {
+    const Tensor k = joined_keys(call, part), v = joined(part.keys_of(call.v), Tensor());
+    const Tensor k_sums = at::zeros_like(k), v_sums = at::zeros_like(v);
+    for_each_seeing_block(call, part, [&](const Block& block) {
+      const Tensor queries = block.scaled_queries(), grad_out = joined(block.queries_of(backward.grad_out), Tensor());
+      const Tensor delta = block.rows_of(deltas);
+      delta.add_((grad_out * block.queries_of(backward.out)).sum(3, true)).masked_fill_(block.rows_of(unreached), 0);
+
+      const Tensor weights = block.capped_scores(queries, k);
+      const Tensor cap_slopes = call.softcap ? 1 - (weights / *call.softcap).square_() : Tensor();
+      block.hide_masked(weights);
+      weights.sub_(finite_or_zero(block.rows_of(backward.lse))).exp_();
+      const Tensor factors = call.dropout_p > 0 ? block.dropout_factors() : Tensor();
+      const Tensor grad_scores = block.times(grad_out, block.within(v).mT());
+      if (factors.defined()) grad_scores.mul_(factors);
+      grad_scores.sub_(delta).mul_(weights);
+      if (call.softcap) grad_scores.mul_(cap_slopes);
+
+      block.within(v_sums).add_(block.summed_over_queries(factors.defined() ? weights * factors : weights, grad_out));
+      block.within(k_sums).add_(block.summed_over_queries(grad_scores, queries));
+      const Tensor q_sums = block.times(grad_scores, block.within(k)).mul_(call.scale());
+      block.queries_of(grad_q).copy_(q_sums.slice(3, 0, main_dim));
+      if (call.has_rope()) block.queries_of(grad_q_rope).copy_(q_sums.slice(3, main_dim));
+    });
+    part.keys_of(grad_v).copy_(v_sums);
+    part.keys_of(grad_k).copy_(k_sums.slice(3, 0, main_dim));
+    if (call.has_rope()) part.keys_of(grad_k_rope).copy_(k_sums.slice(3, main_dim).sum(1, true));
+  }
+  if (is_given(call.sink)) grad_sink.copy_(backward.sink_gradient(deltas.masked_fill_(unreached, 0)));
+  return {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink};
+}
+
+TORCH_LIBRARY_IMPL(torchweld, CompositeExplicitAutograd, library) {
+  Forward::implement<portable_forward<Call, aten_forward>>(library, "_attention_fwd");
+  Backward::implement<aten_backward>(library, "_attention_bwd");
+}
+
+}  // namespace torchweld::attention

@@ -1,0 +1,125 @@
+// Attention on CUDA tensors: routing, workspaces and launches.
+#include "ops/common/cuda.h"
+#include "kernels/attention/dropout.h"
+#include "kernels/attention/params.h"
+#include "ops/attention/shapes.h"
+
+namespace torchweld::attention {
+namespace {
+
+// The kernels read the rope features in place if they start a slab of shared memory, as in every known model.
+bool reads_rope_in_place(const Call& call) { return call.has_rope() && call.q.size(3) % 64 == 0 && call.q_rope->size(3) > 0; }
+
+HeadTensor head_tensor_or_null(const Tensor& tensor) { return tensor.defined() ? head_tensor(tensor) : HeadTensor{}; }
+
+// Owns what the kernels read, where that is not the caller's own tensor.
+struct Inputs {
+  Tensor q, k, v, q_rope, k_rope;
+  Tensor cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k;
+  Params params;
+
+  Inputs(const Call& call, const Tensor& out, const Tensor& lse)
+      : v(with_aligned_heads(call.v)),
+        cu_seqlens_q(contiguous_or_undefined(call.cu_seqlens_q)),
+        cu_seqlens_k(contiguous_or_undefined(call.cu_seqlens_k)),
+        seqused_k(contiguous_or_undefined(call.seqused_k)),
+        leftpad_k(contiguous_or_undefined(call.leftpad_k)) {
+    const bool joins = call.has_rope() && !reads_rope_in_place(call);
+    q = with_aligned_heads(joins ? at::cat({call.q, *call.q_rope}, 3) : call.q);
+    k = with_aligned_heads(joins ? at::cat({call.k, call.k_rope->expand({-1, -1, call.k.size(2), -1})}, 3) : call.k);
+    if (reads_rope_in_place(call)) {
+      q_rope = with_aligned_heads(*call.q_rope);
+      k_rope = with_aligned_heads(*call.k_rope);
+    }
+
+    Geometry geometry = call.geometry();
+    geometry.cu_seqlens_q = any_indices(cu_seqlens_q);
+    geometry.cu_seqlens_k = any_indices(cu_seqlens_k);
+    geometry.seqused_k = any_indices(seqused_k);
+    geometry.leftpad_k = any_indices(leftpad_k);
+    params = {.dtype = dtype_of(q),
+              .sizes = {.q_heads = static_cast<int>(q.size(2)),
+                        .k_heads = static_cast<int>(k.size(2)),
+                        .key_dim = static_cast<int>(call.key_dim()),
+                        .main_dim = static_cast<int>(q.size(3)),
+                        .value_dim = static_cast<int>(v.size(3))},
+              .geometry = geometry,
+              .q = {head_tensor(q), head_tensor_or_null(q_rope)},
+              .k = {head_tensor(k), head_tensor_or_null(k_rope)},
+              .v = head_tensor(v),
+              .scale = static_cast<float>(call.scale()),
+              .softcap = static_cast<float>(call.softcap.value_or(0)),
+              .dropout_p = static_cast<float>(call.dropout_p),
+              .dropout_threshold = dropout::threshold(call.dropout_p),
+              .dropout_seed = is_given(call.dropout_seed) ? call.dropout_seed->data_ptr<int64_t>() : nullptr,
+              .out = head_tensor(out),
+              .lse = lse.data_ptr<float>()};
+  }
+};
+
+Results cuda_forward(const Call& call) {
+  const CudaScope cuda(call.q);
+  const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.has_no_pairs()) return aten_forward(call);
+
+  auto [out, lse, max_logit] = call.allocate();
+  const Inputs inputs(call, out, lse);
+  const Params& params = inputs.params;
+  const auto [plan, scratch] = plan_in_workspace(
+      out, [&](Arena& arena) { return plan_forward(params.geometry, params.sizes, cuda.gpu().multiprocessors, arena); });
+  const Tensor sink = is_given(call.sink) ? call.sink->to(at::kFloat).contiguous() : Tensor();
+  const Tensor row_maxima = call.return_max_logit ? at::empty({plan.splits * lse.size(0), lse.size(1), lse.size(2)}, lse.options()) : Tensor();
+  cuda.launch(TORCHWELD_SM90(launch_forward_sm90), {params, plan, floats_or_null(sink), floats_or_null(row_maxima)});
+  if (call.return_max_logit) at::amax_out(max_logit, row_maxima.transpose(0, 1), {1, 2});
+  return {out, lse, max_logit};
+}
+
+Gradients cuda_backward(const BackwardCall& backward) {
+  const Call& call = backward.forward;
+  const CudaScope cuda(call.q);
+  const Backend backend = route_quietly(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.has_no_pairs()) return aten_backward(backward);
+
+  auto [grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink] = backward.allocate();
+  const Tensor out = with_aligned_heads(backward.out), grad_out = with_aligned_heads(backward.grad_out);
+  const Tensor lse = backward.lse.contiguous(), grad_lse = contiguous_or_undefined(backward.grad_lse);
+  const Inputs inputs(call, out, lse);
+  const Params& params = inputs.params;
+  const bool deterministic = call.deterministic || at::globalContext().deterministicAlgorithms();
+  const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
+    return plan_backward(params.geometry, params.sizes, 128, deterministic, cuda.gpu().multiprocessors, arena);
+  });
+
+  const bool in_place = reads_rope_in_place(call), joined = call.has_rope() && !in_place;
+  const Tensor q_result = joined ? at::empty(inputs.q.sizes(), out.options()) : grad_q;
+  const Tensor k_result = joined ? at::empty(inputs.k.sizes(), out.options()) : grad_k;
+  const Tensor k_rope_of_heads = in_place ? at::empty({call.k.size(0), call.k.size(1), call.k.size(2), call.k_rope->size(3)}, out.options()) : Tensor();
+  const Tensor deltas = is_given(call.sink) ? at::empty_like(lse) : Tensor();
+  cuda.launch(TORCHWELD_SM90(launch_backward_sm90), {params,
+                                                    plan,
+                                                    head_tensor(grad_out),
+                                                    floats_or_null(grad_lse),
+                                                    {head_tensor(q_result), in_place ? head_tensor(grad_q_rope) : HeadTensor{}},
+                                                    {head_tensor(k_result), head_tensor_or_null(k_rope_of_heads)},
+                                                    head_tensor(grad_v),
+                                                    floats_or_null(deltas)});
+
+  const int64_t main_dim = call.q.size(3);
+  if (joined) {
+    grad_q.copy_(q_result.slice(3, 0, main_dim));
+    grad_k.copy_(k_result.slice(3, 0, main_dim));
+    grad_q_rope.copy_(q_result.slice(3, main_dim));
+  }
+  if (call.has_rope()) at::sum_out(grad_k_rope, joined ? k_result.slice(3, main_dim) : k_rope_of_heads, 2, /*keepdim=*/true);
+  if (is_given(call.sink)) grad_sink.copy_(backward.sink_gradient(deltas));
+  return {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  Forward::implement<cuda_forward>(library, "_attention_fwd");
+  Backward::implement<cuda_backward>(library, "_attention_bwd");
+}
+
+}  // namespace torchweld::attention

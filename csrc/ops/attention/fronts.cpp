@@ -1,0 +1,124 @@
+// The public attention ops. Each puts its arguments in the form of the one private call.
+#include "ops/attention/shapes.h"
+
+namespace torchweld::attention {
+namespace {
+
+const OptionalTensor kAbsent;
+
+// `op` is "attention" or "mla_attention". The arguments after `k_rope` are those of both schemas, in order.
+std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& q_rope,
+                           const OptionalTensor& k_rope, bool causal, at::OptionalIntArrayRef window, std::optional<double> scale,
+                           std::optional<double> softcap, const OptionalTensor& sink, double dropout_p,
+                           const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
+                           std::optional<c10::SymInt> /*max_seqlen_q*/, std::optional<c10::SymInt> /*max_seqlen_k*/,
+                           const OptionalTensor& seqused_k, const OptionalTensor& leftpad_k, bool deterministic, bool return_lse,
+                           bool return_max_logit, std::string_view backend) {
+  const bool is_mla = is_given(q_rope), packed = is_given(cu_seqlens_q) || is_given(cu_seqlens_k);
+  const Checks checks(op, is_mla ? "q_nope" : "q", q);
+  const auto batched = [&](std::string_view name, const Tensor& tensor) {
+    if (!packed) return tensor;
+    checks.rank(name, tensor, 3, "[tokens, heads, features] when cu_seqlens_q or cu_seqlens_k is given");
+    return tensor.unsqueeze(0);
+  };
+  if (window) checks.that(window->size() == 2, "window must be (left, right), but got ", *window);
+  const int64_t left = window ? window->at(0) : -1, right = window ? window->at(1) : -1;
+  // Drawn here, so that the private ops stay pure and checkpointing replays the mask.
+  const OptionalTensor seed = dropout_p > 0 ? at::randint(int64_t{1} << 32, {}, q.options().dtype(at::kLong)) : kAbsent;
+
+  const auto [out, lse, max_logit] = call_forward({
+      .q = batched(is_mla ? "q_nope" : "q", q),
+      .k = batched(is_mla ? "k_nope" : "k", k),
+      .v = batched("v", v),
+      .q_rope = is_mla ? batched("q_rope", *q_rope) : kAbsent,
+      .k_rope = is_mla ? batched("k_rope", *k_rope) : kAbsent,
+      .sink = sink,
+      .cu_seqlens_q = cu_seqlens_q,
+      .cu_seqlens_k = cu_seqlens_k,
+      .seqused_k = seqused_k,
+      .leftpad_k = leftpad_k,
+      .dropout_seed = seed,
+      .left = left,
+      .right = causal && right >= -1 ? 0 : right,
+      .shift = false,
+      .dilation = 1,
+      .given_scale = scale,
+      .softcap = softcap,
+      .dropout_p = dropout_p,
+      .deterministic = deterministic,
+      .return_max_logit = return_max_logit,
+      .op = op,
+      .backend = backend,
+  });
+  std::vector<Tensor> results = {packed ? out.squeeze(0) : out};
+  if (return_lse) results.push_back(packed ? lse.squeeze(0) : lse);
+  if (return_max_logit) results.push_back(max_logit.detach());
+  return results;
+}
+
+template <class Signature>
+struct Fronts;
+
+template <class... Options>
+struct Fronts<std::vector<Tensor>(std::string_view, const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+                                  const OptionalTensor&, Options...)> {
+  static std::vector<Tensor> attention(const Tensor& q, const Tensor& k, const Tensor& v, Options... options) {
+    return attend("attention", q, k, v, kAbsent, kAbsent, options...);
+  }
+
+  static std::vector<Tensor> mla_attention(const Tensor& q_nope, const Tensor& q_rope, const Tensor& k_nope, const Tensor& k_rope,
+                                           const Tensor& v, Options... options) {
+    return attend("mla_attention", q_nope, k_nope, v, q_rope, k_rope, options...);
+  }
+};
+
+Tensor neighborhood_attention(const Tensor& q, const Tensor& k, const Tensor& v, int64_t kernel_size, int64_t dilation,
+                              std::string_view edges, std::optional<double> scale, std::string_view backend) {
+  const Checks checks("neighborhood_attention", "q", q);
+  checks.that(kernel_size > 0 && kernel_size % 2 == 1, "kernel_size must be positive and odd, but got ", kernel_size);
+  checks.that(edges == "shift" || edges == "truncate", "edges must be \"shift\" or \"truncate\", but got \"", edges, "\"");
+  return std::get<0>(call_forward({
+      .q = q,
+      .k = k,
+      .v = v,
+      .q_rope = kAbsent,
+      .k_rope = kAbsent,
+      .sink = kAbsent,
+      .cu_seqlens_q = kAbsent,
+      .cu_seqlens_k = kAbsent,
+      .seqused_k = kAbsent,
+      .leftpad_k = kAbsent,
+      .dropout_seed = kAbsent,
+      .left = kernel_size / 2,
+      .right = kernel_size / 2,
+      .shift = edges == "shift",
+      .dilation = dilation,
+      .given_scale = scale,
+      .deterministic = true,
+      .op = "neighborhood_attention",
+      .backend = backend,
+  }));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchweld, library) {
+  const std::string options =
+      "*, bool causal=False, int[]? window=None, float? scale=None, float? softcap=None, Tensor? sink=None, "
+      "float dropout_p=0.0, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt? max_seqlen_q=None, "
+      "SymInt? max_seqlen_k=None, Tensor? seqused_k=None, Tensor? leftpad_k=None, bool deterministic=False, "
+      "bool return_lse=False, bool return_max_logit=False, str backend='auto') -> Tensor[]";
+  define(library, "attention(Tensor q, Tensor k, Tensor v, " + options);
+  define(library, "mla_attention(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor v, " + options);
+  define(library,
+         "neighborhood_attention(Tensor q, Tensor k, Tensor v, int kernel_size, *, int dilation=1, str edges='shift', "
+         "float? scale=None, str backend='auto') -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
+  library.impl("attention", TORCH_FN(Fronts<decltype(attend)>::attention));
+  library.impl("mla_attention", TORCH_FN(Fronts<decltype(attend)>::mla_attention));
+  library.impl("neighborhood_attention", TORCH_FN(neighborhood_attention));
+}
+
+}  // namespace torchweld::attention

@@ -1,0 +1,98 @@
+// The private call behind attention, mla_attention and neighborhood_attention: its checks, and the results that every
+// backend fills. Tensors are [batch, tokens, heads, features] here; a packed call has a batch of 1.
+#pragma once
+
+#include <cmath>
+#include <tuple>
+
+#include "kernels/attention/geometry.h"
+#include "ops/common/checks.h"
+#include "ops/common/dispatch.h"
+#include "ops/common/routing.h"
+
+namespace torchweld::attention {
+
+// out, lse, and max_logit, which has no elements unless it was asked for.
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+// Of q, k, v, q_rope, k_rope and the sink.
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+struct Call {
+  const Tensor& q;
+  const Tensor& k;
+  const Tensor& v;
+  const OptionalTensor& q_rope;
+  const OptionalTensor& k_rope;
+  const OptionalTensor& sink;
+  const OptionalTensor& cu_seqlens_q;
+  const OptionalTensor& cu_seqlens_k;
+  const OptionalTensor& seqused_k;
+  const OptionalTensor& leftpad_k;
+  const OptionalTensor& dropout_seed;
+  int64_t left, right;  // -1: open
+  bool shift;
+  int64_t dilation;
+  std::optional<double> given_scale;
+  std::optional<double> softcap;
+  double dropout_p;
+  bool deterministic;
+  bool return_max_logit;
+  std::string_view op;  // the public op, for messages and routing
+  std::string_view backend;
+
+  bool has_rope() const { return is_given(q_rope); }
+  bool is_packed() const { return is_given(cu_seqlens_q); }
+  int64_t key_dim() const { return q.size(3) + (has_rope() ? q_rope->size(3) : 0); }
+  double scale() const { return given_scale.value_or(1 / std::sqrt(static_cast<double>(key_dim()))); }
+  c10::SymDimVector out_shape() const { return {q.sym_size(0), q.sym_size(1), q.sym_size(2), v.sym_size(3)}; }
+  c10::SymDimVector lse_shape() const { return {q.sym_size(0), q.sym_size(2), q.sym_size(1)}; }
+  bool has_no_pairs() const { return q.numel() == 0 || k.numel() == 0; }
+
+  Checks check() const;
+  Problem problem() const;
+
+  // Its index tensors are left for the backend to fill in.
+  Geometry geometry() const;
+
+  Results allocate() const {
+    const auto wide = q.options().dtype(wide_dtype(q));
+    return {at::empty_symint(out_shape(), q.options()), at::empty_symint(lse_shape(), wide),
+            at::empty_symint({return_max_logit ? q.sym_size(2) : c10::SymInt(0)}, wide)};
+  }
+};
+
+struct BackwardCall {
+  const Tensor& grad_out;
+  const OptionalTensor& grad_lse;
+  const Tensor& out;
+  const Tensor& lse;
+  Call forward;
+
+  void check() const;
+
+  Gradients allocate() const {
+    const auto of = [&](const OptionalTensor& argument) { return empty_gradient(argument, grad_out); };
+    return {of(forward.q), of(forward.k), of(forward.v), of(forward.q_rope), of(forward.k_rope), of(forward.sink)};
+  }
+
+  // From each query's grad_out . out - grad_lse, which must be 0 where lse is -inf.
+  Tensor sink_gradient(const Tensor& deltas) const {
+    const Tensor weights = (forward.sink->to(lse.scalar_type()).unsqueeze(1) - lse).exp_();
+    return weights.masked_fill_(lse.isneginf(), 0).mul_(deltas).sum(2).sum(0).neg_();
+  }
+};
+
+using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+                          const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+                          const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, int64_t, int64_t, bool,
+                          int64_t, std::optional<double>, std::optional<double>, double, bool, bool, std::string_view,
+                          std::string_view>;
+using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&>;
+
+// Through the dispatcher.
+Results call_forward(const Call& call);
+
+Results aten_forward(const Call& call);
+Gradients aten_backward(const BackwardCall& call);
+
+}  // namespace torchweld::attention

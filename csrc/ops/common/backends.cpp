@@ -1,0 +1,161 @@
+#include "ops/common/backends.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace torchweld {
+namespace {
+
+using Refusal = std::optional<std::string>;
+
+#ifdef TORCHWELD_LOWEST_ARCH
+constexpr std::optional<int> kLowestBuiltArch = TORCHWELD_LOWEST_ARCH;
+#else
+constexpr std::optional<int> kLowestBuiltArch;
+#endif
+#ifdef TORCHWELD_WITH_SM90
+constexpr bool kBuiltSm90 = true;
+#else
+constexpr bool kBuiltSm90 = false;
+#endif
+
+// Leaves the kernels room to add two indices, or a tile to one, in 32 bits.
+constexpr int64_t kLongestAxis = int64_t{1} << 29;
+
+std::string quoted(std::string_view text) { return '"' + std::string(text) + '"'; }
+
+std::string dotted(int capability) { return std::to_string(capability / 10) + "." + std::to_string(capability % 10); }
+
+Refusal unless_16_bit(const Problem& problem) {
+  if (size_of(problem.dtype) == 2) return std::nullopt;
+  return "it takes float16 and bfloat16 only";
+}
+
+std::string head_sizes(const Problem& problem) {
+  return std::to_string(problem.key_dim) + "/" + std::to_string(problem.value_dim);
+}
+
+Refusal attention_sm90(const Problem& problem) {
+  if (auto refusal = unless_16_bit(problem)) return refusal;
+  const auto fits = [](int64_t size, int most) { return size > 0 && size <= most && size % 8 == 0; };
+  if (!fits(problem.key_dim, 192) || !fits(problem.value_dim, 128)) {
+    return "it takes key/value head sizes that are multiples of 8 up to 192/128, not " + head_sizes(problem);
+  }
+  if (!problem.positive_scale) return "it needs a positive scale";
+  return std::nullopt;
+}
+
+Refusal gated_delta_rule_sm90(const Problem& problem) {
+  if (auto refusal = unless_16_bit(problem)) return refusal;
+  if (problem.key_dim == 128 && problem.value_dim == 128) return std::nullopt;
+  return "it takes key/value head sizes 128/128, not " + head_sizes(problem);
+}
+
+Refusal unless_up_to_32_bit(const Problem& problem) {
+  if (problem.dtype != Dtype::kFloat64) return std::nullopt;
+  return "it takes float32, float16 and bfloat16 only";
+}
+
+Refusal refuse_target(Backend backend, const Target& target) {
+  if (!target.capability) return "the tensors are not on an NVIDIA GPU";
+  const int capability = *target.capability;
+  const bool hopper = backend == Backend::kSm90;
+  if (hopper ? capability != 90 : capability < 80) {
+    return std::string("it needs compute capability ") + (hopper ? "9.0" : "8.0 or later") + ", not " +
+           dotted(capability);
+  }
+  const bool built = hopper ? kBuiltSm90 : kLowestBuiltArch && capability >= *kLowestBuiltArch;
+  if (built || target.assume_built) return std::nullopt;
+  return "torchweld was built without it (reinstall with nvcc and TORCH_CUDA_ARCH_LIST=" + dotted(capability) + ")";
+}
+
+Refusal refuse(const Candidate& candidate, const Problem& problem, const Target& target) {
+  if (auto refusal = refuse_target(candidate.backend, target)) return refusal;
+  if (problem.longest_axis > kLongestAxis) return "it takes sizes up to 2^29 along an axis";
+  return candidate.refusal(problem);
+}
+
+Backend select_by_name(const OpEntry& entry, const Problem& problem, const Target& target, std::string_view name) {
+  if (name == name_of(Backend::kAten)) return Backend::kAten;
+  std::string names;
+  for (const Candidate& candidate : entry.kernels) {
+    if (name_of(candidate.backend) != name) {
+      names += quoted(name_of(candidate.backend)) + ", ";
+    } else if (const Refusal refusal = refuse(candidate, problem, target)) {
+      throw std::invalid_argument(std::string(entry.name) + ": backend " + quoted(name) +
+                                  " cannot run this call: " + *refusal);
+    } else {
+      return candidate.backend;
+    }
+  }
+  throw std::invalid_argument(std::string(entry.name) + ": backend must be one of \"auto\", " + names +
+                              "\"aten\", but got " + quoted(name));
+}
+
+std::string fallback_warning(const OpEntry& entry, const std::vector<Rejection>& rejected) {
+  std::string text = "torchweld." + std::string(entry.name) + " is running on the slow \"aten\" backend.";
+  for (const auto& [backend, reason] : rejected) {
+    text += " " + quoted(name_of(backend)) + " was passed over: " + reason + ".";
+  }
+  return text + " " + std::string(entry.alternative) + " should be faster here. Pass backend=\"aten\" to silence this.";
+}
+
+}  // namespace
+
+const std::vector<OpEntry>& op_table() {
+  static const std::vector<OpEntry> table = {
+      {.name = "attention",
+       .kernels = {{Backend::kSm90, attention_sm90}},
+       .alternative = "torch.nn.functional.scaled_dot_product_attention",
+       .autocast_operands = {"q", "k", "v"}},
+      {.name = "mla_attention",
+       .kernels = {{Backend::kSm90, attention_sm90}},
+       .alternative = "torch.nn.functional.scaled_dot_product_attention",
+       .autocast_operands = {"q_nope", "q_rope", "k_nope", "k_rope", "v"}},
+      {.name = "neighborhood_attention",
+       .kernels = {{Backend::kSm90, attention_sm90}},
+       .alternative = "torch.nn.attention.flex_attention",
+       .autocast_operands = {"q", "k", "v"}},
+      {.name = "gated_delta_rule",
+       .kernels = {{Backend::kSm90, gated_delta_rule_sm90}},
+       .alternative = "flash-linear-attention",
+       .autocast_operands = {"q", "k", "v"},
+       .autocast_states = {"initial_state"}},
+      {.name = "cross_entropy",
+       .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
+       .alternative = "torch.nn.functional.cross_entropy"},
+      {.name = "group_norm",
+       .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
+       .alternative = "torch.nn.functional.group_norm"},
+  };
+  return table;
+}
+
+std::string_view name_of(Backend backend) {
+  return backend == Backend::kSm90 ? "sm90" : backend == Backend::kSm80 ? "sm80" : "aten";
+}
+
+const OpEntry& entry_of(std::string_view op) {
+  const auto entry = std::ranges::find(op_table(), op, &OpEntry::name);
+  if (entry == op_table().end()) throw std::logic_error(std::string(op) + " is missing from the backend table");
+  return *entry;
+}
+
+Selection select(const Problem& problem, const Target& target, std::string_view requested) {
+  const OpEntry& entry = entry_of(problem.op);
+  if (requested != "auto") return {select_by_name(entry, problem, target, requested)};
+
+  Selection selection{Backend::kAten};
+  for (const Candidate& candidate : entry.kernels) {
+    Refusal refusal = refuse(candidate, problem, target);
+    if (!refusal) {
+      selection.backend = candidate.backend;
+      return selection;
+    }
+    selection.rejected.push_back({candidate.backend, std::move(*refusal)});
+  }
+  if (target.capability && size_of(problem.dtype) <= 2) selection.warning = fallback_warning(entry, selection.rejected);
+  return selection;
+}
+
+}  // namespace torchweld

@@ -1,0 +1,54 @@
+// Argument checks. Each message names the op, the argument, what is accepted and what came.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "ops/common/tensors.h"
+
+namespace torchweld {
+
+class Checks {
+ public:
+  // Every other tensor must lie on the device of `leader`, which must be floating.
+  Checks(std::string_view op, std::string_view leader_name, const Tensor& leader);
+
+  void floating(std::string_view name, const Tensor& tensor) const;
+  void indices(std::string_view name, const Tensor& tensor) const;
+  void dtype(std::string_view name, const Tensor& tensor, at::ScalarType expected) const;
+  // A small optional operand, such as a weight or a gate: the leader's dtype, or float32 mixed with a 16-bit one.
+  void parameter(std::string_view name, const OptionalTensor& tensor, c10::SymIntArrayRef expected_shape,
+                 std::string_view axes) const;
+  void rank(std::string_view name, const Tensor& tensor, int64_t expected, std::string_view axes) const;
+  void shape(std::string_view name, const Tensor& tensor, c10::SymIntArrayRef expected, std::string_view axes) const;
+
+  // The dtype and shape of a tensor that a private op is handed back, such as a gradient.
+  void matches(std::string_view name, const Tensor& tensor, at::ScalarType expected_dtype,
+               c10::SymIntArrayRef expected_shape) const;
+
+  // Each head of `narrow` must serve equally many, and at least one, of `wide`.
+  void head_groups(std::string_view wide, const c10::SymInt& wide_heads, std::string_view narrow,
+                   const c10::SymInt& narrow_heads) const;
+
+  void positive_or_none(std::string_view name, std::optional<double> value) const;
+  void finite_or_none(std::string_view name, std::optional<double> value) const;
+
+  template <class... Parts>
+  void that(bool holds, const Parts&... message) const {
+    TORCH_CHECK_VALUE(holds, op_, ": ", message...);
+  }
+
+  template <class... Parts>
+  void that(const c10::SymBool& holds, const Parts&... message) const {
+    that(holds.expect_true(__FILE__, __LINE__), message...);
+  }
+
+ private:
+  void device(std::string_view name, const Tensor& tensor) const;
+
+  std::string_view op_, leader_name_;
+  at::Device device_;
+  at::ScalarType dtype_;
+};
+
+}  // namespace torchweld

@@ -1,0 +1,68 @@
+#include "ops/common/cuda.h"
+
+#include <c10/cuda/CUDAException.h>
+
+#include "ops/common/routing.h"
+
+namespace torchweld {
+namespace {
+
+constexpr int64_t kAlignment = 16;
+
+bool has_elements(const Tensor& tensor) { return tensor.defined() && tensor.numel() > 0; }
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+const Gpu& gpu_at(int index) {
+  static const std::vector<Gpu> gpus = [] {
+    std::vector<Gpu> found;
+    for (int device = 0; device < c10::cuda::device_count(); ++device) {
+      found.push_back({.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                                     attribute(cudaDevAttrComputeCapabilityMinor, device),
+                       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device)});
+    }
+    return found;
+  }();
+  return gpus.at(index);
+}
+
+}  // namespace
+
+CudaScope::CudaScope(const Tensor& tensor) : guard_(tensor.device()), gpu_(gpu_at(tensor.get_device())) {}
+
+bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0; }
+
+Tensor with_aligned_heads(const Tensor& tensor) {
+  bool readable = is_aligned(tensor) && tensor.stride(3) == 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    const int64_t bytes = tensor.stride(axis) * tensor.element_size();
+    readable &= tensor.size(axis) == 1 || (bytes > 0 && bytes % kAlignment == 0);
+  }
+  return readable ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+HeadTensor head_tensor(const Tensor& tensor) {
+  // PyTorch leaves the stride of a one-element axis arbitrary, but a tensor map checks it.
+  const auto stride = [&](int axis) { return tensor.size(axis) == 1 ? kAlignment : tensor.stride(axis); };
+  return {tensor.data_ptr(), stride(0), stride(1), stride(2)};
+}
+
+AnyFloats any_floats(const Tensor& tensor) {
+  return has_elements(tensor) ? AnyFloats{tensor.data_ptr(), dtype_of(tensor)} : AnyFloats{};
+}
+
+AnyIndices any_indices(const Tensor& tensor) {
+  return tensor.defined() ? AnyIndices{tensor.data_ptr(), tensor.scalar_type() == at::kLong} : AnyIndices{};
+}
+
+float* floats_or_null(const Tensor& tensor) { return has_elements(tensor) ? tensor.data_ptr<float>() : nullptr; }
+
+Tensor contiguous_or_undefined(const OptionalTensor& tensor) { return is_given(tensor) ? tensor->contiguous() : Tensor(); }
+
+Tensor workspace(int64_t bytes, const Tensor& like) { return at::empty({bytes}, like.options().dtype(at::kByte)); }
+
+}  // namespace torchweld

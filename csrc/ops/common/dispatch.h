@@ -1,0 +1,61 @@
+// Joins an op's kernels, which take one `Call` struct, to the dispatcher, which passes arguments one by one.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <string>
+#include <tuple>
+#include <utility>
+
+namespace torchweld {
+
+// `Arguments` are the schema's, and initialise the aggregate `Call` in that order.
+template <class Call, class Result, class... Arguments>
+struct Signature {
+  using Function = Result(Arguments...);
+
+  // A backward op takes gradients and saved results first, then all that the forward op took.
+  template <class BackwardCall, class Gradients, class... Leading>
+  using Backward = Signature<BackwardCall, Gradients, Leading..., Arguments...>;
+
+  template <auto kKernel>
+  static void implement(torch::Library& library, const char* name) {
+    library.impl(name, TORCH_FN(checked<kKernel>));
+  }
+
+  // Registers the autograd Function whose `forward` takes `Arguments` and lists the tensors of `Result`.
+  template <class AutogradFunction>
+  static void differentiate(torch::Library& library, const char* name) {
+    library.impl(name, TORCH_FN(apply<AutogradFunction>));
+  }
+
+ private:
+  template <class AutogradFunction>
+  static Result apply(Arguments... arguments) {
+    auto results = AutogradFunction::apply(arguments...);
+    return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return Result(std::move(results[kIndex])...);
+    }(std::make_index_sequence<std::tuple_size_v<Result>>());
+  }
+
+  template <auto kKernel>
+  static Result checked(Arguments... arguments) {
+    // Without this, a caller's autocast would cast down the float32 arithmetic of an "aten" backend.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Call call{arguments...};
+    call.check();
+    return kKernel(call);
+  }
+};
+
+inline void define(torch::Library& library, const std::string& schema) {
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+}
+
+// Private ops are always called through the dispatcher, which is what lets torch.compile record them.
+inline c10::OperatorHandle find_op(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("torchweld::" + name).c_str(), "");
+}
+
+}  // namespace torchweld

@@ -1,0 +1,29 @@
+// Small conventions about tensors that all ops keep.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <optional>
+
+namespace torchweld {
+
+using at::Tensor;
+using OptionalTensor = std::optional<at::Tensor>;
+
+// Autograd spells an absent tensor as an undefined one, and schemas as None.
+inline OptionalTensor if_defined(const Tensor& tensor) { return tensor.defined() ? OptionalTensor(tensor) : std::nullopt; }
+inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
+// The dtype of sums, statistics and states.
+inline at::ScalarType wide_dtype(const Tensor& tensor) {
+  return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// Contiguous room for the gradient of `argument`. For an absent one, a tensor of no elements beside `neighbour`.
+inline Tensor empty_gradient(const OptionalTensor& argument, const Tensor& neighbour) {
+  return is_given(argument) ? at::empty_symint(argument->sym_sizes(), argument->options())
+                            : at::empty({0}, neighbour.options());
+}
+
+}  // namespace torchweld

@@ -1,0 +1,119 @@
+// cross_entropy from PyTorch's operators, a block of tokens at a time.
+#include "ops/common/blocks.h"
+#include "ops/cross_entropy/shapes.h"
+
+namespace torchweld::cross_entropy {
+namespace {
+
+// Calls `visit(first_token, logits, others)` with [tokens, classes] views of two tensors of one shape and any strides.
+template <class Visit>
+void for_each_token_block(const Tensor& logits, const Tensor& others, int64_t first_token, const Visit& visit) {
+  const int64_t classes = logits.size(-1);
+  if (logits.dim() > 2 && !(logits.is_contiguous() && others.is_contiguous())) {
+    for (int64_t index = 0; index < logits.size(0); ++index) {
+      for_each_token_block(logits[index], others[index], first_token + index * logits[0].numel() / classes, visit);
+    }
+    return;
+  }
+  const int64_t tokens = logits.numel() / classes;
+  const Tensor logit_rows = logits.view({tokens, classes}), other_rows = others.view({tokens, classes});
+  for_each_block(tokens, items_per_block(classes), [&](int64_t start, int64_t length) {
+    visit(first_token + start, logit_rows.narrow(0, start, length), other_rows.narrow(0, start, length));
+  });
+}
+
+// Each member but `class_weight` is a column with one row for each token.
+struct Targets {
+  Tensor ignored, index, class_weight, weight;
+
+  explicit Targets(const Call& call) {
+    const int64_t classes = call.input.size(-1);
+    const Tensor target = call.target.reshape({call.target.numel(), 1}).to(at::kLong);
+    ignored = target == call.ignore_index;
+    index = target.clamp(0, classes - 1);
+    at::_assert_async((index == target).logical_or_(ignored).all(),
+                      c10::str("cross_entropy: each target must be in [0, ", classes, ") or equal ignore_index"));
+    const auto wide = call.input.options().dtype(wide_dtype(call.input));
+    class_weight = is_given(call.weight) ? call.weight->to(wide) : at::ones({classes}, wide);
+    weight = class_weight.index_select(0, index.squeeze(1)).unsqueeze(1).masked_fill_(ignored, 0);
+  }
+};
+
+Tensor capped_copy(const Call& call, const Tensor& logits) {
+  const Tensor copy = copy_as(logits, wide_dtype(logits));
+  return call.softcap ? copy.div_(*call.softcap).tanh_().mul_(*call.softcap) : copy;
+}
+
+// What the class term and the z term are divided by.
+Tensor denominators(const Call& call, const Tensor& totals) {
+  return call.reduction == "mean" ? totals.masked_fill(totals[1] == 0, 1) : at::ones_like(totals);
+}
+
+}  // namespace
+
+Results aten_forward(const Call& call) {
+  Tensor loss, statistics, totals;
+  std::tie(loss, statistics, totals) = call.allocate();
+  const Targets targets(call);
+  const double smoothing = call.label_smoothing;
+  const Tensor class_term = at::empty_like(targets.weight);
+
+  for_each_token_block(call.input, call.input, 0, [&](int64_t first, const Tensor& logits, const Tensor& /*same*/) {
+    const auto rows = [&](const Tensor& tensor) { return tensor.narrow(0, first, logits.size(0)); };
+    const Tensor shifted = capped_copy(call, logits);
+    const Tensor largest = shifted.amax(1, true);
+    shifted.sub_(largest);
+    const Tensor picked = shifted.gather(1, rows(targets.index));
+    const Tensor weighted_sum = smoothing > 0 ? (shifted * targets.class_weight).sum(1, true) : Tensor();
+    const Tensor log_sum = shifted.exp_().sum(1, true).log_();
+    const Tensor term = (log_sum - picked).mul_(rows(targets.weight)).mul_(1 - smoothing);
+    if (smoothing > 0) term.add_(log_sum * targets.class_weight.sum() - weighted_sum, smoothing / logits.size(1));
+    rows(class_term).copy_(term);
+    rows(statistics).copy_(at::cat({largest, log_sum}, 1));
+  });
+
+  class_term.masked_fill_(targets.ignored, 0);
+  statistics.masked_fill_(targets.ignored, 0);
+  const Tensor z_term =
+      call.z_loss > 0 ? statistics.sum(1, true).square_().mul_(call.z_loss) : at::zeros_like(class_term);
+  totals[0].copy_(targets.weight.sum());
+  totals[1].copy_(targets.ignored.logical_not().sum());
+  if (call.reduction == "none") {
+    loss.copy_((class_term + z_term).view(loss.sizes()));
+  } else {
+    loss.copy_(at::stack({class_term.sum(), z_term.sum()}).div_(denominators(call, totals)).sum());
+  }
+  return {loss, statistics, totals};
+}
+
+void aten_backward(const BackwardCall& backward, const Tensor& grad_input) {
+  const Call& call = backward.forward;
+  const Targets targets(call);
+  const Tensor divisors = denominators(call, backward.totals);
+  const Tensor upstream = backward.grad_loss.expand(call.target.sizes()).reshape(targets.weight.sizes());
+  const Tensor largest = backward.statistics.narrow(1, 0, 1), log_sum = backward.statistics.narrow(1, 1, 1);
+
+  // gradient = softmax * of_softmax - onehot * of_target - class_weight * of_class
+  const Tensor of_target = upstream * targets.weight * (1 - call.label_smoothing) / divisors[0];
+  const Tensor of_class = upstream * (call.label_smoothing / call.input.size(-1)) / divisors[0];
+  const Tensor of_softmax = of_target + of_class * targets.class_weight.sum() +
+                            upstream * (largest + log_sum) * (2 * call.z_loss) / divisors[1];
+
+  for_each_token_block(call.input, grad_input, 0, [&](int64_t first, const Tensor& logits, const Tensor& destination) {
+    const auto rows = [&](const Tensor& tensor) { return tensor.narrow(0, first, logits.size(0)); };
+    const Tensor gradient = capped_copy(call, logits);
+    const Tensor cap_slope = call.softcap ? 1 - (gradient / *call.softcap).square_() : Tensor();
+    gradient.sub_(rows(largest)).sub_(rows(log_sum)).exp_().mul_(rows(of_softmax));
+    gradient.scatter_add_(1, rows(targets.index), -rows(of_target));
+    if (call.label_smoothing > 0) gradient.addcmul_(rows(of_class), targets.class_weight, -1);
+    if (call.softcap) gradient.mul_(cap_slope);
+    destination.copy_(gradient.masked_fill_(rows(targets.ignored), 0));
+  });
+}
+
+TORCH_LIBRARY_IMPL(torchweld, CompositeExplicitAutograd, library) {
+  Forward::implement<portable_forward<Call, aten_forward>>(library, "_cross_entropy_fwd");
+  BackwardOps<aten_backward>::implement(library);
+}
+
+}  // namespace torchweld::cross_entropy

@@ -1,0 +1,105 @@
+// The arguments of cross_entropy, their checks, and the results that every backend fills.
+#pragma once
+
+#include <ATen/MemoryOverlap.h>
+
+#include <cmath>
+#include <tuple>
+
+#include "ops/common/checks.h"
+#include "ops/common/dispatch.h"
+#include "ops/common/routing.h"
+
+namespace torchweld::cross_entropy {
+
+// loss; per token, the largest logit and the log of the sum beneath it; the summed class weights and the number of the
+// counted tokens. The two parts of logsumexp stay apart because their sum would round away the loss of large logits.
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+
+struct Call {
+  const Tensor& input;
+  const Tensor& target;
+  const OptionalTensor& weight;
+  int64_t ignore_index;
+  std::string_view reduction;
+  double label_smoothing;
+  double z_loss;
+  std::optional<double> softcap;
+  bool inplace_backward;
+  std::string_view backend;
+
+  c10::SymIntArrayRef token_shape() const { return input.sym_sizes().slice(0, input.dim() - 1); }
+  c10::SymIntArrayRef loss_shape() const { return reduction == "none" ? token_shape() : c10::SymIntArrayRef(); }
+
+  Checks check() const {
+    const Checks checks("cross_entropy", "input", input);
+    checks.that(input.dim() >= 1, "input must have shape [..., classes], but has no dimension");
+    checks.that(input.sym_size(-1).sym_gt(0), "input must have at least one class, but has shape ", input.sym_sizes());
+    checks.indices("target", target);
+    checks.shape("target", target, token_shape(), "input.shape[:-1]");
+    if (is_given(weight)) {
+      checks.floating("weight", *weight);
+      checks.shape("weight", *weight, {input.sym_size(-1)}, "[classes]");
+    }
+    checks.that(reduction == "mean" || reduction == "sum" || reduction == "none",
+                "reduction must be \"mean\", \"sum\" or \"none\", but got \"", reduction, "\"");
+    checks.that(label_smoothing >= 0 && label_smoothing <= 1, "label_smoothing must be in [0, 1], but got ",
+                label_smoothing);
+    checks.that(z_loss >= 0 && std::isfinite(z_loss), "z_loss must be finite and at least 0, but got ", z_loss);
+    checks.positive_or_none("softcap", softcap);
+    checks.that(!inplace_backward || at::has_internal_overlap(input) != at::MemOverlap::Yes,
+                "inplace_backward cannot overwrite an expanded input, whose elements share memory");
+    return checks;
+  }
+
+  Problem problem() const { return {.op = "cross_entropy", .dtype = dtype_of(input), .longest_axis = input.size(-1)}; }
+
+  Results allocate() const {
+    const auto wide = input.options().dtype(wide_dtype(input));
+    return {at::empty_symint(loss_shape(), wide), at::empty_symint({target.sym_numel(), 2}, wide), at::empty({2}, wide)};
+  }
+};
+
+struct BackwardCall {
+  const Tensor& grad_loss;
+  const Tensor& statistics;
+  const Tensor& totals;
+  Call forward;
+
+  void check() const {
+    const Checks checks = forward.check();
+    const at::ScalarType wide = wide_dtype(forward.input);
+    checks.matches("grad_loss", grad_loss, wide, forward.loss_shape());
+    checks.matches("statistics", statistics, wide, {forward.target.sym_numel(), 2});
+    checks.matches("totals", totals, wide, {2});
+  }
+
+  Tensor allocate() const { return at::empty_symint(forward.input.sym_sizes(), forward.input.options()); }
+};
+
+using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const OptionalTensor&, int64_t, std::string_view,
+                          double, double, std::optional<double>, bool, std::string_view>;
+using Backward = Forward::Backward<BackwardCall, Tensor, const Tensor&, const Tensor&, const Tensor&>;
+using BackwardInPlace = Forward::Backward<BackwardCall, void, const Tensor&, const Tensor&, const Tensor&>;
+
+// Registers both backward ops from one function that writes the gradient where it is told to.
+template <void (*kWriteGradient)(const BackwardCall&, const Tensor&)>
+struct BackwardOps {
+  static Tensor fresh(const BackwardCall& call) {
+    Tensor grad_input = call.allocate();
+    kWriteGradient(call, grad_input);
+    return grad_input;
+  }
+
+  static void in_place(const BackwardCall& call) { kWriteGradient(call, call.forward.input); }
+
+  static void implement(torch::Library& library) {
+    Backward::implement<fresh>(library, "_cross_entropy_bwd");
+    BackwardInPlace::implement<in_place>(library, "_cross_entropy_bwd_");
+  }
+};
+
+Results aten_forward(const Call& call);
+void aten_backward(const BackwardCall& call, const Tensor& grad_input);
+
+}  // namespace torchweld::cross_entropy

@@ -1,0 +1,71 @@
+// Schemas, autograd and Meta kernels of gated_delta_rule.
+#include "ops/common/autograd.h"
+#include "ops/gated_delta_rule/shapes.h"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+template <class... Arguments>
+Results call_forward(const Arguments&... arguments) {
+  static const auto op = find_op("_gated_delta_rule_fwd").typed<Forward::Function>();
+  return op.call(arguments...);
+}
+
+struct GatedDeltaRule : Function<GatedDeltaRule> {
+  template <class... Options>
+  static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                               const Tensor& beta, const OptionalTensor& initial_state, const Options&... options) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const auto [out, final_state] = call_forward(q, k, v, g, beta, initial_state, options...);
+    save_call(context, {q, k, v, g, beta, or_undefined(initial_state)}, options...);
+    return {out, final_state};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+    static const auto op = find_op("_gated_delta_rule_bwd");
+    constexpr int kValuePosition = 2, kStatePosition = 5;
+    const variable_list saved = context->get_saved_variables();
+    const Tensor grad_out = upstream[0].defined() ? upstream[0] : at::zeros_like(saved[kValuePosition]);
+    const Tensor grad_final_state = upstream[1].defined() && upstream[1].dim() == 4 ? upstream[1] : Tensor();
+    variable_list gradients = call_backward(op, context, {grad_out, grad_final_state}, saved);
+    gradients[kStatePosition] = gradient_if_given(saved[kStatePosition], gradients[kStatePosition]);
+    return padded_for_options(context, std::move(gradients));
+  }
+};
+
+std::tuple<Tensor, OptionalTensor> gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                                                    const Tensor& beta, std::optional<double> scale,
+                                                    const OptionalTensor& initial_state, bool output_final_state,
+                                                    bool qk_l2norm, std::string_view backend) {
+  const auto [out, final_state] = call_forward(q, k, v, g, beta, initial_state, scale, output_final_state, qk_l2norm, backend);
+  return {out, output_final_state ? OptionalTensor(final_state) : std::nullopt};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchweld, library) {
+  const std::string operands = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, ";
+  define(library, "gated_delta_rule(" + operands +
+                      "*, float? scale=None, Tensor? initial_state=None, bool output_final_state=False, "
+                      "bool qk_l2norm=False, str backend='auto') -> (Tensor, Tensor?)");
+  const std::string call = operands + "Tensor? initial_state, float? scale, bool output_final_state, bool qk_l2norm, str backend";
+  define(library, "_gated_delta_rule_fwd(" + call + ") -> (Tensor, Tensor)");
+  define(library, "_gated_delta_rule_bwd(Tensor grad_out, Tensor? grad_final_state, " + call +
+                      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+}
+
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
+  library.impl("gated_delta_rule", TORCH_FN(gated_delta_rule));
+}
+
+TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {
+  Forward::differentiate<GatedDeltaRule>(library, "_gated_delta_rule_fwd");
+  forbid_derivative(library, "_gated_delta_rule_bwd");
+}
+
+TORCH_LIBRARY_IMPL(torchweld, Meta, library) {
+  Forward::implement<meta_forward<Call>>(library, "_gated_delta_rule_fwd");
+  Backward::implement<meta_backward<BackwardCall>>(library, "_gated_delta_rule_bwd");
+}
+
+}  // namespace torchweld::gated_delta_rule

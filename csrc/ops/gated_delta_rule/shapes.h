@@ -1,0 +1,93 @@
+// The arguments of gated_delta_rule, their checks, and the results that every backend fills.
+#pragma once
+
+#include <cmath>
+#include <tuple>
+
+#include "ops/common/checks.h"
+#include "ops/common/dispatch.h"
+#include "ops/common/routing.h"
+
+namespace torchweld::gated_delta_rule {
+
+// out and the final state, which has no elements unless it was asked for.
+using Results = std::tuple<Tensor, Tensor>;
+// Of q, k, v, g, beta and the initial state.
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+struct Call {
+  const Tensor& q;
+  const Tensor& k;
+  const Tensor& v;
+  const Tensor& g;
+  const Tensor& beta;
+  const OptionalTensor& initial_state;
+  std::optional<double> given_scale;
+  bool output_final_state;
+  bool qk_l2norm;
+  std::string_view backend;
+
+  double scale() const { return given_scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3)))); }
+  c10::SymDimVector state_shape() const { return {v.sym_size(0), v.sym_size(2), q.sym_size(3), v.sym_size(3)}; }
+
+  Checks check() const {
+    const Checks checks("gated_delta_rule", "q", q);
+    checks.rank("q", q, 4, "[batch, tokens, key_heads, K]");
+    checks.that(q.sym_size(3).sym_gt(0), "q must have a head size of at least 1, but has shape ", q.sym_sizes());
+    checks.dtype("k", k, q.scalar_type());
+    checks.shape("k", k, q.sym_sizes(), "q.shape");
+    checks.dtype("v", v, q.scalar_type());
+    checks.rank("v", v, 4, "[batch, tokens, value_heads, V]");
+    checks.shape("v", v, {q.sym_size(0), q.sym_size(1), v.sym_size(2), v.sym_size(3)}, "[batch, tokens, value_heads, V]");
+    checks.head_groups("v", v.sym_size(2), "k", k.sym_size(2));
+    checks.parameter("g", g, v.sym_sizes().slice(0, 3), "[batch, tokens, value_heads]");
+    checks.parameter("beta", beta, v.sym_sizes().slice(0, 3), "[batch, tokens, value_heads]");
+    if (is_given(initial_state)) {
+      checks.dtype("initial_state", *initial_state, wide_dtype(q));
+      checks.shape("initial_state", *initial_state, state_shape(), "[batch, value_heads, K, V]");
+    }
+    checks.finite_or_none("scale", given_scale);
+    return checks;
+  }
+
+  Problem problem() const {
+    return {.op = "gated_delta_rule",
+            .dtype = dtype_of(q),
+            .key_dim = q.size(3),
+            .value_dim = v.size(3),
+            .longest_axis = std::max({v.size(0), v.size(1), v.size(2)})};
+  }
+
+  Results allocate() const {
+    return {at::empty_symint(v.sym_sizes(), v.options()),
+            at::empty_symint(output_final_state ? state_shape() : c10::SymDimVector{c10::SymInt(0)}, q.options().dtype(wide_dtype(q)))};
+  }
+};
+
+struct BackwardCall {
+  const Tensor& grad_out;
+  const OptionalTensor& grad_final_state;
+  Call forward;
+
+  void check() const {
+    const Checks checks = forward.check();
+    checks.matches("grad_out", grad_out, forward.v.scalar_type(), forward.v.sym_sizes());
+    if (is_given(grad_final_state)) {
+      checks.matches("grad_final_state", *grad_final_state, wide_dtype(forward.q), forward.state_shape());
+    }
+  }
+
+  Gradients allocate() const {
+    const auto of = [&](const OptionalTensor& argument) { return empty_gradient(argument, grad_out); };
+    return {of(forward.q), of(forward.k), of(forward.v), of(forward.g), of(forward.beta), of(forward.initial_state)};
+  }
+};
+
+using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                          const OptionalTensor&, std::optional<double>, bool, bool, std::string_view>;
+using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&>;
+
+Results aten_forward(const Call& call);
+Gradients aten_backward(const BackwardCall& call);
+
+}  // namespace torchweld::gated_delta_rule

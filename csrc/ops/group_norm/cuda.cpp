@@ -1,0 +1,79 @@
+// group_norm on CUDA tensors: routing, workspaces and launches.
+#include "ops/common/cuda.h"
+#include "kernels/group_norm/params.h"
+#include "ops/group_norm/shapes.h"
+
+namespace torchweld::group_norm {
+namespace {
+
+// `tensor` itself if it lies in memory as the dense `result` does, and a copy otherwise.
+Tensor laid_out_like(const Tensor& result, const Tensor& tensor) {
+  bool same = is_aligned(tensor);
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    same &= tensor.size(axis) == 1 || tensor.stride(axis) == result.stride(axis);
+  }
+  return same ? tensor : at::empty_like(result).copy_(tensor);
+}
+
+Activation activation_of(std::optional<std::string_view> name) {
+  if (!name) return Activation::kNone;
+  return name == "silu" ? Activation::kSilu : name == "gelu" ? Activation::kGelu : Activation::kRelu;
+}
+
+// Completes `params`, whose direction-specific members are set, and launches.
+void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& result, const Tensor& statistics) {
+  const Tensor input = laid_out_like(result, call.input);
+  const Tensor weight = contiguous_or_undefined(call.weight), bias = contiguous_or_undefined(call.bias);
+  const bool backward = params.grad_out != nullptr;
+  params.sizes = {.batch = input.size(0),
+                  .channels = static_cast<int>(input.size(1)),
+                  .pixels = static_cast<int>(call.pixels()),
+                  .groups = static_cast<int>(call.num_groups),
+                  .channels_last = call.channels_last() || call.pixels() == 1,
+                  .dtype = dtype_of(input)};
+  params.plan = plan_launch(params.sizes, backward, {cuda.gpu().multiprocessors, largest_cluster()});
+  params.activation = activation_of(call.activation);
+  params.eps = static_cast<float>(call.eps);
+  params.input = input.data_ptr();
+  params.weight = any_floats(weight);
+  params.bias = any_floats(bias);
+  params.result = result.data_ptr();
+  params.statistics = statistics.data_ptr<float>();
+  const int64_t scratch_bytes = Workspace(params.sizes, params.plan, backward).bytes;
+  const Tensor scratch = scratch_bytes > 0 ? workspace(scratch_bytes, input) : Tensor();
+  params.workspace = scratch.defined() ? scratch.data_ptr() : nullptr;
+  cuda.launch(backward ? launch_backward : launch_forward, params);
+}
+
+Results cuda_forward(const Call& call) {
+  const CudaScope cuda(call.input);
+  const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.input.numel() == 0) return aten_forward(call);
+
+  const auto [out, statistics] = call.allocate();
+  run(cuda, call, {}, out, statistics);
+  return {out, statistics};
+}
+
+Gradients cuda_backward(const BackwardCall& backward) {
+  const Call& call = backward.forward;
+  const CudaScope cuda(call.input);
+  const Backend backend = route_quietly(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.input.numel() == 0) return aten_backward(backward);
+
+  const auto [grad_input, grad_weight, grad_bias] = backward.allocate();
+  const Tensor grad_out = laid_out_like(grad_input, backward.grad_out);
+  run(cuda, call,
+      {.grad_out = grad_out.data_ptr(), .grad_weight = any_floats(grad_weight), .grad_bias = any_floats(grad_bias)},
+      grad_input, backward.statistics.contiguous());
+  return {grad_input, grad_weight, grad_bias};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  Forward::implement<cuda_forward>(library, "_group_norm_fwd");
+  Backward::implement<cuda_backward>(library, "_group_norm_bwd");
+}
+
+}  // namespace torchweld::group_norm

@@ -1,0 +1,167 @@
+"""Trains one small model twice from the same seed, on torchweld and on plain PyTorch, and compares the runs."""
+
+import argparse
+import math
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torchweld
+from examples.hybrid_model import HybridModel, Ops
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    width: int
+    layers: int
+    batch: int
+    context: int
+    steps: int
+    learning_rate: float
+
+
+ON_GPU = Settings("cuda", width=512, layers=4, batch=16, context=2048, steps=100, learning_rate=1e-3)
+ON_CPU = Settings("cpu", width=128, layers=3, batch=4, context=256, steps=100, learning_rate=3e-3)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    tokens_per_second: float
+    peak_mib: float
+    backends: dict[str, str]
+
+
+def plain_ops() -> Ops:
+    """The fastest that PyTorch offers without a compiler or another library."""
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal).transpose(1, 2)
+
+    def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
+
+    def group_norm(x: Tensor, groups: int, weight: Tensor) -> Tensor:
+        return F.layer_norm(x.unflatten(1, (groups, -1)), (x.shape[1] // groups,)).flatten(1) * weight
+
+    return Ops(attention, torchweld.reference.chunked_gated_delta_rule, group_norm, cross_entropy)
+
+
+def torchweld_ops(backends: dict[str, str]) -> Ops:
+    """Notes in `backends` which one takes each op's first call."""
+
+    def noting(name: str) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            if name not in backends:
+                backends[name] = torchweld.select_backend(name, *args, **options).name
+            return getattr(torchweld, name)(*args, **options)
+
+        return call
+
+    return Ops(**{op.name: noting(op.name) for op in fields(Ops)})
+
+
+def show_progress(label: str, step: int, steps: int, loss: float) -> None:
+    done = 30 * step // steps
+    line = f"{label:<10}[{'#' * done}{'.' * (30 - done)}] {step}/{steps}  loss {loss:.3f}"
+    if sys.stdout.isatty():
+        print(f"\r{line}", end="\n" if step == steps else "", flush=True)
+    elif 4 * step // steps > 4 * (step - 1) // steps:
+        print(line, flush=True)
+
+
+def peak_mib(device: str) -> float:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def train(label: str, text: bytes, settings: Settings) -> Outcome:
+    backends: dict[str, str] = {}
+    torch.manual_seed(0)
+    model = HybridModel(settings.width, settings.layers, torchweld_ops(backends) if label == "torchweld" else plain_ops())
+    model.to(settings.device)
+    optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 10, (1 + math.cos(math.pi * step / settings.steps)) / 2)
+    )
+    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(settings.device).unfold(0, settings.context + 1, 1)
+    starts = torch.randint(len(windows), (settings.steps, settings.batch)).to(settings.device)
+    low_precision = settings.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+    losses, seconds, memory_before = [], [], peak_mib(settings.device)
+    for step, batch in enumerate(starts, 1):
+        began = time.perf_counter()
+        with torch.autocast(settings.device, torch.bfloat16, enabled=low_precision):
+            loss = model(windows[batch].long())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        seconds.append(time.perf_counter() - began)
+        show_progress(label, step, settings.steps, losses[-1])
+
+    speed = settings.batch * settings.context / statistics.median(seconds)
+    return Outcome(statistics.fmean(losses[-10:]), speed, peak_mib(settings.device) - memory_before, backends)
+
+
+def byte_entropy(text: bytes) -> float:
+    return -sum(count / len(text) * math.log(count / len(text)) for count in Counter(text).values())
+
+
+def print_comparison(ours: Outcome, plain: Outcome, entropy: float) -> None:
+    rows = [
+        ("", "torchweld", "PyTorch"),
+        ("final loss, nats a byte", f"{ours.loss:.4f}", f"{plain.loss:.4f}"),
+        ("tokens a second", f"{ours.tokens_per_second:,.0f}", f"{plain.tokens_per_second:,.0f}"),
+        ("peak memory of training, MiB", f"{ours.peak_mib:,.0f}", f"{plain.peak_mib:,.0f}"),
+        *((op, backend, "eager") for op, backend in ours.backends.items()),
+    ]
+    print("", *(f"{label:<30}{left:>12}{right:>12}" for label, left, right in rows), sep="\n")
+    print(f"\nThe losses differ by {abs(ours.loss / plain.loss - 1):.2%}. Byte frequencies alone would give {entropy:.4f}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
+    parser.add_argument("text_file", nargs="?", type=Path, help="by default, the language reference that ships with Python")
+    parser.add_argument("--steps", type=int, default=100)
+    options = parser.parse_args()
+    try:
+        text = options.text_file.read_bytes() if options.text_file else "\n".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"cannot read text_file: {error}")
+    if len(text) < 64:
+        parser.error(f"text_file must hold at least 64 bytes, but {options.text_file} has {len(text)}")
+    if options.steps < 1:
+        parser.error(f"--steps must be at least 1, but got {options.steps}")
+
+    settings = ON_GPU if torch.cuda.is_available() else ON_CPU
+    settings = replace(settings, steps=options.steps, context=min(settings.context, len(text) // 2))
+    place = torch.cuda.get_device_name() if settings.device == "cuda" else "the CPU"
+    print(f"Training on {len(text):,} bytes, {settings.batch} x {settings.context} at a time, on {place}\n", flush=True)
+    outcomes = []
+    for label in ("torchweld", "PyTorch"):
+        # A process each, so that neither run's peak memory includes the other's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            outcomes.append(process.submit(train, label, text, settings).result())
+    print_comparison(outcomes[0], outcomes[1], byte_entropy(text))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Typed fronts for torch.ops.torchweld. Defaults, checks and casts live in C++."""

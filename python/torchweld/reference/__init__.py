@@ -1,0 +1,19 @@
+"""Each op as its plain formula in eager PyTorch: slow, hungry for memory, and the definition of a right answer.
+
+They compute in the dtype that they are given, and check no argument.
+"""
+
+from torchweld.reference._attention import attention, mla_attention, neighborhood_attention
+from torchweld.reference._cross_entropy import cross_entropy
+from torchweld.reference._gated_delta_rule import chunked_gated_delta_rule, gated_delta_rule
+from torchweld.reference._group_norm import group_norm
+
+__all__ = [
+    "attention",
+    "chunked_gated_delta_rule",
+    "cross_entropy",
+    "gated_delta_rule",
+    "group_norm",
+    "mla_attention",
+    "neighborhood_attention",
+]

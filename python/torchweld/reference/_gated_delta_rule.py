@@ -1,0 +1,86 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    qk_l2norm: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """See `torchweld.gated_delta_rule`. One token at a time; the state is float32 or wider, and is read in v's dtype."""
+    q, k, state = _prepare(q, k, v, scale, initial_state, qk_l2norm)
+    outputs = [v[:, :0]]
+    for query, key, value, gate, strength in zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True):
+        state = state * gate.to(state.dtype).exp()[..., None, None]
+        recalled = torch.einsum("bhk,bhkv->bhv", key, state.to(v.dtype))
+        state = state + key[..., None] * (strength[..., None] * (value - recalled))[..., None, :]
+        outputs.append(torch.einsum("bhk,bhkv->bhv", query, state.to(v.dtype))[:, None])
+    return torch.cat(outputs, 1), state if output_final_state else None
+
+
+def chunked_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    qk_l2norm: bool = False,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor | None]:
+    """The same function by chunks of tokens: how one would train with it in plain PyTorch."""
+    q, k, state = _prepare(q, k, v, scale, initial_state, qk_l2norm)
+    tokens, dtype, wide = v.shape[1], v.dtype, state.dtype
+
+    def by_chunks(x: Tensor) -> Tensor:
+        """[B, T, H, D] as [chunks, B, H, chunk_size, D]. The padding neither decays nor writes the state."""
+        padded = pad(x, (0, 0, 0, 0, 0, -tokens % chunk_size))
+        return padded.unflatten(1, (padded.shape[1] // chunk_size, chunk_size)).permute(1, 0, 3, 2, 4)
+
+    q, k, v, g, beta = map(by_chunks, (q, k, v, g[..., None].to(wide), beta[..., None].to(wide)))
+    between = g.expand(*g.shape[:-1], chunk_size).tril(-1).cumsum(-2).exp().tril()
+    from_start, to_end = g.cumsum(-2).exp(), between[..., -1, :, None]
+    identity = torch.eye(chunk_size, dtype=wide, device=v.device)
+    overlaps = (beta * (k @ k.mT) * between).tril(-1)
+    solve = (torch.linalg.solve_triangular(identity + overlaps, identity, upper=False) * beta.mT).to(dtype)
+    operands = (
+        solve @ v,
+        solve @ (from_start * k).to(dtype),
+        (from_start * q).to(dtype),
+        (q @ k.mT * between).to(dtype),
+        (to_end * k).to(dtype),
+        from_start[..., -1:, :],
+    )
+
+    outputs = [v.new_empty(*v.shape[1:3], 0, v.shape[-1])]
+    for fresh, recalling, queries, scores, keys, decay in zip(*(x.unbind() for x in operands), strict=True):
+        rounded = state.to(dtype)
+        writes = fresh - recalling @ rounded
+        outputs.append(queries @ rounded + scores @ writes)
+        state = decay * state + keys.mT @ writes
+    return torch.cat(outputs, 2).transpose(1, 2)[:, :tokens], state if output_final_state else None
+
+
+def _prepare(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, initial_state: Tensor | None, qk_l2norm: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Scaled queries and keys for each value head, and the first state."""
+    wide = torch.promote_types(v.dtype, torch.float32)
+    if qk_l2norm:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.to(wide), k.to(wide)))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    q, k = (x.to(v.dtype).repeat_interleave(v.shape[2] // max(1, x.shape[2]), 2) for x in (q, k))
+    if initial_state is None:
+        initial_state = v.new_zeros(v.shape[0], v.shape[2], k.shape[3], v.shape[3], dtype=wide)
+    return q, k, initial_state

@@ -1,0 +1,61 @@
+import warnings
+
+import pytest
+import torch
+
+import torchweld
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the huge tensors and long repeats")
+    parser.addoption("--install", action="store_true", help="also build the package in a clean environment")
+    parser.addoption("--op", action="append", help="run only the tests of this folder under csrc/ops")
+
+
+def _parameter(item, name):
+    return getattr(item, "callspec", None) and item.callspec.params.get(name)
+
+
+def _sources_of(item):
+    spec = _parameter(item, "spec") or getattr(item.module, "SPEC", None)
+    return spec and spec.sources
+
+
+def _reason_to_skip(item, config):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            return "needs a GPU"
+        target = _parameter(item, "target")
+        if target and target.backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+            return "needs a Hopper GPU"
+    for switch in ("full", "install"):
+        if item.get_closest_marker(switch) and not config.getoption(switch):
+            return f"runs with --{switch}"
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("op"):
+        items[:] = [item for item in items if _sources_of(item) in chosen]
+    for item in items:
+        item.user_properties.append(("op", _sources_of(item)))
+        if reason := _reason_to_skip(item, config):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torchweld.BackendWarning)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def poisoned_allocator(request):
+    """Leaves NaN in the GPU allocator's free blocks, so that an element which no kernel writes shows up."""
+    if request.node.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()
+        blocks = [torch.full((size,), torch.nan, device="cuda") for size in [2**18] * 16 + [2**25]]
+        del blocks

@@ -1,0 +1,111 @@
+"""Results and gradients against the reference."""
+
+import pytest
+import torch
+
+from tests.registry import each_named, each_op_and_target
+from tests.support.accuracy import check
+from tests.support.layouts import LAYOUTS
+from tests.support.running import (
+    assert_same_bits,
+    differentiable_names,
+    evaluate,
+    map_tensors,
+    repeatable,
+    tensor_names,
+)
+
+
+@pytest.mark.sanitize
+@each_named("samples", every_dtype=True)
+def test_sample(spec, target, name):
+    check(spec, target, spec.samples[name](target.maker()))
+
+
+@each_op_and_target(every_dtype=True)
+@pytest.mark.parametrize("scale", [1e-3, 30.0])
+def test_small_and_large_inputs(spec, target, scale):
+    check(spec, target, spec.typical(target.maker(scale=scale), 70))
+
+
+def check_draw(spec, target, seed):
+    make = target.maker(seed=seed)
+    arguments = spec.draw(make)
+    for name in tensor_names(arguments):
+        if make.random.random() < 0.3:
+            arguments[name] = make.random.choice(list(LAYOUTS.values())[:-1])(arguments[name])
+    check(spec, target, arguments)
+
+
+@each_op_and_target(every_dtype=True)
+@pytest.mark.parametrize("seed", range(10))
+def test_random_call(spec, target, seed):
+    check_draw(spec, target, seed)
+
+
+@pytest.mark.full
+@each_op_and_target(where=lambda spec, target: target.backend != "aten")
+@pytest.mark.parametrize("seed", range(10, 150))
+def test_more_random_calls(spec, target, seed):
+    check_draw(spec, target, seed)
+
+
+@each_op_and_target()
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(spec, target, layout):
+    arrange, arguments = LAYOUTS[layout], spec.typical(target.maker(), 70)
+    for name in tensor_names(arguments):
+        check(spec, target, arguments | {name: arrange(arguments[name])})
+    check(spec, target, arguments, arrange_upstream=arrange)
+
+
+@each_op_and_target()
+def test_each_gradient_alone(spec, target):
+    arguments = spec.typical(target.maker(), 70)
+    for wanted in [[], *([name] for name in differentiable_names(spec, arguments))]:
+        check(spec, target, arguments, wanted=wanted)
+
+
+@each_op_and_target()
+def test_each_result_alone(spec, target):
+    arguments = spec.typical(target.maker(), 70)
+    for name in spec.result_names(arguments):
+        check(spec, target, arguments, used=[name])
+
+
+@each_op_and_target(every_dtype=True, where=lambda spec, target: target.dtype == torch.float16)
+def test_small_gradients_survive_a_loss_scale(spec, target):
+    check(spec, target, spec.typical(target.maker(), 70), arrange_upstream=lambda x: (x.float() * 1e-7 * 65536).to(x))
+
+
+@each_op_and_target()
+def test_inputs_are_left_alone(spec, target):
+    arguments = spec.typical(target.maker(), 70) | {"backend": target.backend}
+    upstream = evaluate(spec, spec.function, map_tensors(torch.clone, arguments)).upstream
+    before = map_tensors(torch.clone, arguments), map_tensors(torch.clone, upstream)
+    evaluate(spec, spec.function, arguments, upstream=upstream)
+    assert_same_bits(arguments, before[0])
+    assert_same_bits(upstream, before[1])
+
+
+@each_named("samples")
+def test_fresh_memory_may_hold_anything(spec, target, name):
+    """Deterministic mode fills every new tensor, workspaces included, with NaN."""
+    arguments = repeatable(spec, target, spec.samples[name](target.maker()))
+    expected = evaluate(spec, spec.function, arguments)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        actual = evaluate(spec, spec.function, arguments)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for result, tensor in expected.items():
+        torch.testing.assert_close(actual[result], tensor)
+
+
+@each_op_and_target()
+@pytest.mark.parametrize("repeats", [3, pytest.param(100, marks=pytest.mark.full)])
+def test_results_repeat_bit_for_bit(spec, target, repeats):
+    arguments = repeatable(spec, target, spec.typical(target.maker(), 150 if target.backend == "aten" else 1500))
+    first = evaluate(spec, spec.function, arguments)
+    for _ in range(repeats):
+        assert_same_bits(evaluate(spec, spec.function, arguments, upstream=first.upstream), first)

@@ -1,0 +1,166 @@
+// Attention's masks, schedules and tile ranges, by enumeration.
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "check.h"
+#include "kernels/attention/plan.h"
+
+namespace {
+
+using namespace torchweld;
+using namespace torchweld::attention;
+
+constexpr int kOpen = Band::kOpen, kTileKeys = 128;
+
+// The definition in the docs, written apart from Mask.
+bool sees(const Band& band, const Sequence& sequence, int query, int key) {
+  int first = query + sequence.k_length - sequence.q_length - band.left;
+  if (band.shift) first = std::clamp(first, 0, sequence.k_length - 1 - band.left - band.right);
+  return key >= first && key - first <= band.left + band.right;
+}
+
+void check_mask(const Band& band, const Sequence& sequence) {
+  const Mask mask(band, sequence);
+  for (int query = 0; query < sequence.q_length; ++query) {
+    for (int key = 0; key < sequence.k_length + 2; ++key) {
+      const bool visible = key < sequence.k_length && sees(band, sequence, query, key);
+      check(mask.keys_of(query).contains(key) == visible, "keys_of follows the definition");
+      check(mask.queries_of(key).contains(query) == visible, "queries_of is its transpose");
+    }
+  }
+}
+
+// What the device's table kernel makes.
+void fill_tables(const Geometry& geometry, const Schedule& schedule) {
+  if (!schedule.sequences) return;
+  const auto read = [](const AnyIndices& indices, int position) { return static_cast<const int*>(indices.data)[position]; };
+  int tile = 0;
+  for (int entry = 0; entry < geometry.entries(); ++entry) {
+    schedule.sequences[entry] = geometry.entry(entry, read, [](bool holds, auto) { check(holds, "the bounds are valid"); });
+    schedule.tiling.first_tiles[entry] = tile;
+    for (int left = schedule.tiling.tiles_of(schedule.sequences[entry]); left > 0; --left) {
+      check(tile < schedule.tiling.capacity, "the tiles fit their table");
+      schedule.tiling.owners[tile++] = entry;
+    }
+  }
+  schedule.tiling.first_tiles[geometry.entries()] = tile;
+}
+
+// Gives the schedule's items, after checking that they cover each token of each lane once.
+std::vector<Work> check_coverage(const Geometry& geometry, const Schedule& schedule) {
+  fill_tables(geometry, schedule);
+  const Tiling& tiling = schedule.tiling;
+  const int tokens = tiling.of_keys ? geometry.k_tokens : geometry.q_tokens;
+  std::vector<int> visits(static_cast<size_t>(geometry.batch) * schedule.lanes * tokens);
+  std::vector<Work> items;
+  std::set<std::tuple<int, int, int>> taken;
+  for (Work work = schedule.at(geometry, 0); work.entry >= 0; work = schedule.at(geometry, static_cast<int>(items.size()))) {
+    items.push_back(work);
+    taken.insert({work.entry, work.lane, work.tile});
+    // A deterministic backward waits for the key tile before, which must therefore be running already.
+    if (tiling.of_keys && work.tile > 0) check(taken.contains({work.entry, work.lane, work.tile - 1}), "key tiles are drawn in order");
+    const TokenSpan span = tiling.of_keys ? work.sequence.keys() : work.sequence.queries();
+    for (int index = work.tile * tiling.tile_tokens; index < std::min(span.length, (work.tile + 1) * tiling.tile_tokens); ++index) {
+      ++visits.at((span.batch * schedule.lanes + work.lane) * tokens + span.first + index * geometry.dilation);
+    }
+  }
+  check(std::ranges::all_of(visits, [](int count) { return count == 1; }), "each token is visited once");
+  check(schedule.counter || std::ssize(items) <= schedule.blocks, "items beyond the grid have a counter");
+  return items;
+}
+
+void check_forward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
+  const ForwardPlan plan = plan_forward(geometry, sizes, 12, arena);
+  for (Work work : check_coverage(geometry, plan.schedule)) {
+    if (work.lane >= plan.splits || work.lane % plan.splits > 0) continue;
+    std::vector<int> visits(work.sequence.k_length + kTileKeys);
+    const ForwardItem whole(geometry.band, plan, work, kTileKeys);
+    for (; work.lane < plan.splits; ++work.lane) {
+      const ForwardItem item(geometry.band, plan, work, kTileKeys);
+      for (int key = item.first_key; key < item.first_key + item.steps * kTileKeys; ++key) ++visits.at(key);
+    }
+    const int end = std::min(work.sequence.q_length, whole.first_query + plan.schedule.tiling.tile_tokens);
+    for (int query = whole.first_query; query < end; ++query) {
+      for (int key = 0; key < std::ssize(visits); ++key) {
+        const bool visible = key < work.sequence.k_length && sees(geometry.band, work.sequence, query, key);
+        check(!visible || visits[key] == 1, "the splits take each visible key once");
+        check(visible || !whole.unmasked.contains(key), "the mask is skipped only where all is visible");
+      }
+    }
+  }
+}
+
+void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
+  const BackwardPlan plan = plan_backward(geometry, sizes, kTileKeys, true, 12, arena);
+  for (const Work& work : check_coverage(geometry, plan.schedule)) {
+    const Mask mask(geometry.band, work.sequence);
+    const Range row_tiles = row_tiles_of(mask, work.tile, kTileKeys), unmasked = mask.queries_of_all(work.tile * kTileKeys, kTileKeys);
+    for (int query = 0; query < work.sequence.q_length && work.lane == 0; ++query) {
+      for (int key = work.tile * kTileKeys; key < (work.tile + 1) * kTileKeys; ++key) {
+        const bool visible = key < work.sequence.k_length && sees(geometry.band, work.sequence, query, key);
+        check(!visible || row_tiles.contains(query / kBackwardRows), "a key tile streams every query that sees it");
+        check(visible || !unmasked.contains(query), "the mask is skipped only where all is visible");
+      }
+    }
+  }
+}
+
+void check_random_call(std::mt19937& random) {
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  const auto side = [&] { return below(2) ? kOpen : below(3) * below(100); };
+  const auto length = [&] { return 1 + (below(3) ? below(400) : below(5)); };
+  Geometry geometry{.batch = 1 + below(2), .q_tokens = length(), .k_tokens = length() * (1 + 9 * (below(4) == 0)),
+                    .band = {side(), side(), false}, .dilation = 1, .packed_sequences = -1};
+  std::vector<int> first = {0}, second = {0};
+  const int kind = below(4);
+  if (kind == 1) {
+    geometry.batch = 1;
+    geometry.packed_sequences = below(5);
+    for (int sequence = 0; sequence < geometry.packed_sequences; ++sequence) {
+      first.push_back(first.back() + below(geometry.q_tokens - first.back() + 1));
+      second.push_back(second.back() + below(geometry.k_tokens - second.back() + 1));
+    }
+    geometry.cu_seqlens_q = {first.data()};
+    geometry.cu_seqlens_k = {second.data()};
+  } else if (kind == 2) {
+    first = {below(geometry.k_tokens + 1), 0};
+    second = {below(geometry.k_tokens + 1), geometry.k_tokens};
+    geometry.leftpad_k = {first.data()};
+    geometry.seqused_k = {second.data()};
+  } else if (kind == 3) {
+    const int reach = below(80);
+    geometry.dilation = 1 + below(3);
+    geometry.band = {reach, reach, below(2) == 0};
+    geometry.q_tokens = geometry.k_tokens = (2 * reach + 1) * geometry.dilation + below(200);
+  }
+
+  const int key_heads = 1 + below(5);
+  const Sizes sizes{key_heads * (1 + below(6)), key_heads, 64, 64, 64};
+  static std::vector<char> memory(1 << 28);
+  check_forward(geometry, sizes, Arena(memory.data()));
+  check_backward(geometry, sizes, Arena(memory.data()));
+}
+
+}  // namespace
+
+int main() {
+  for (int queries = 0; queries < 12; ++queries) {
+    for (int keys = 0; keys < 12; ++keys) {
+      for (const int left : {0, 1, 4, kOpen}) {
+        for (const int right : {0, 1, 4, kOpen}) {
+          check_mask({left, right, false}, {0, 0, queries, 0, keys});
+          if (queries == keys && left + right < keys) check_mask({left, right, true}, {0, 0, queries, 0, keys});
+        }
+      }
+    }
+  }
+  std::mt19937 random(0);
+  for (int call = 0; call < 600; ++call) check_random_call(random);
+
+  Arena arena;
+  const Geometry generation{.batch = 1, .q_tokens = 1, .k_tokens = 65536, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
+  const ForwardPlan plan = plan_forward(generation, {32, 8, 128, 128, 128}, 132, arena);
+  check(plan.bundle == 4 && plan.schedule.blocks > 100, "one query against many keys fills the GPU, and reads each key once");
+}

@@ -1,0 +1,81 @@
+// The launch shapes of group norm are legal, cover the input once, and read it once where it can stay on the chip.
+#include <vector>
+
+#include "check.h"
+#include "kernels/group_norm/plan.h"
+
+namespace {
+
+using namespace torchweld;
+using namespace torchweld::group_norm;
+
+constexpr Hardware kHopper{132, 8}, kAmpere{108, 1};
+
+void check_plan(const Sizes& sizes, bool backward, const Hardware& hardware) {
+  const Plan plan = plan_launch(sizes, backward, hardware);
+  check(plan.threads % 32 == 0 && plan.threads <= kMaxThreads, "a block is whole warps, and not too many");
+  check(plan.lanes >= 1 && plan.columns() * plan.lanes <= plan.threads, "every column has its lanes");
+  check(plan.shared_bytes() <= kMaxSharedBytes, "shared memory fits every GPU");
+  check(plan.tile_channels % plan.column_channels == 0, "a tile is whole columns");
+  if (plan.layout == Layout::kPixelVectors) check(std::has_single_bit(unsigned(plan.lanes)), "lanes can shuffle");
+  if (plan.fused) {
+    check(plan.splits <= hardware.largest_cluster, "the splits fit a cluster");
+    check(plan.tile_channels % sizes.group_channels() == 0, "a fused tile is whole groups");
+  }
+  if (plan.stash_vectors > 0) {
+    const int64_t tile_bytes = int64_t{plan.tile_channels} * plan.tile_pixels * size_of(sizes.dtype) * (1 + backward);
+    check(plan.stash_bytes() >= tile_bytes, "the stash holds the tile");
+  }
+
+  // Tiles follow each other through the pixels, then the channels, then the samples.
+  int channel = 0, pixel = 0;
+  for (int block = 0; block < plan.channel_tiles * plan.splits; ++block) {
+    const Tile tile(sizes, plan, block);
+    check(tile.sample == 0 && tile.channels.begin == channel && tile.pixels.begin == pixel, "tiles leave no gap");
+    check(tile.channels.size() > 0 && tile.pixels.size() > 0, "no tile is empty");
+    pixel = tile.pixels.end % sizes.pixels;
+    if (pixel == 0) channel = tile.channels.end;
+  }
+  check(channel == sizes.channels && pixel == 0, "tiles reach the end");
+  check(Tile(sizes, plan, plan.channel_tiles * plan.splits).sample == 1, "the next tile starts the next sample");
+}
+
+void check_every_kind_of_call(int batch, int groups, int group_channels, int pixels) {
+  for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat32}) {
+    for (const bool channels_last : {false, true}) {
+      const Sizes sizes{batch, groups * group_channels, pixels, groups, channels_last, dtype};
+      for (const bool backward : {false, true}) {
+        check_plan(sizes, backward, kHopper);
+        check_plan(sizes, backward, kAmpere);
+      }
+    }
+  }
+}
+
+Plan image_plan(int batch, int channels, int side, bool channels_last, const Hardware& hardware = kHopper) {
+  return plan_launch({batch, channels, side * side, 32, channels_last, Dtype::kBFloat16}, true, hardware);
+}
+
+}  // namespace
+
+int main() {
+  for (const int batch : {1, 16, 70000}) {
+    for (const int groups : {1, 3, 32, 1000}) {
+      for (const int group_channels : {1, 2, 5, 8, 10, 30, 80, 128, 513, 2056}) {
+        for (const int pixels : {1, 2, 7, 8, 9, 49, 1024, 4099, 16384, 1 << 20}) {
+          if (int64_t{groups} * group_channels * pixels < 1LL << 30) check_every_kind_of_call(batch, groups, group_channels, pixels);
+        }
+      }
+    }
+  }
+  check_every_kind_of_call(1, 1, 1, 1 << 29);
+  check_every_kind_of_call(1, 1, 1 << 29, 1);
+
+  check(image_plan(16, 320, 128, false).fused, "a cluster holds a group of 640 KB");
+  check(!image_plan(16, 320, 128, false, kAmpere).fused, "one block cannot");
+  check(image_plan(16, 1280, 32, true).fused, "small images are read once in either layout");
+  check(!image_plan(2, 128, 1024, false).fused, "a group of 16 MB is read twice");
+  check(image_plan(1, 32, 4, false).splits == 1, "a tiny input needs no cluster");
+  const Plan single = image_plan(1, 128, 512, true);
+  check(single.channel_tiles * single.splits >= 2 * kHopper.multiprocessors, "one large sample fills the GPU");
+}

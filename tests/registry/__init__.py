@@ -1,0 +1,33 @@
+"""One entry for each public op. The entry alone gives an op all of tests/contract."""
+
+import pytest
+
+from tests.registry import attention, cross_entropy, gated_delta_rule, group_norm
+from tests.support.spec import case, targets
+
+SPECS = [
+    attention.SPEC,
+    attention.MLA_SPEC,
+    attention.NEIGHBORHOOD_SPEC,
+    gated_delta_rule.SPEC,
+    cross_entropy.SPEC,
+    group_norm.SPEC,
+]
+
+each_op = pytest.mark.parametrize("spec", SPECS, ids=str)
+
+
+def each_op_and_target(every_dtype=False, choose=targets, where=lambda spec, target: True):
+    cases = [case(target, spec) for spec in SPECS for target in choose(spec, every_dtype) if where(spec, target)]
+    return pytest.mark.parametrize(("target", "spec"), cases)
+
+
+def each_named(attribute, every_dtype=False, choose=targets):
+    """Each op and target with each `name` in one of the entry's tables."""
+    cases = [
+        case(target, spec, name)
+        for spec in SPECS
+        for name in getattr(spec, attribute)
+        for target in choose(spec, every_dtype)
+    ]
+    return pytest.mark.parametrize(("target", "spec", "name"), cases)

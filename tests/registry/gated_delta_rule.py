@@ -1,0 +1,108 @@
+from functools import partial
+
+import torch
+
+from tests.support.accuracy import GATE_GRADIENT, MATRIX_GRADIENT, MATRIX_OUTPUT
+from tests.support.spec import OpSpec
+
+
+def call(make, tokens, batch=1, heads=(1, 2), sizes=(128, 128), g=None, beta=None, state=True, likeness=0.0, **options):
+    """`likeness` is how much the keys share one direction. `g` and `beta` are constants or (low, high)."""
+
+    def gate(value, default, dtype):
+        value = default if value is None else value
+        if isinstance(value, tuple):
+            return make.uniform(batch, tokens, heads[1], low=value[0], high=value[1], dtype=dtype)
+        return torch.full((batch, tokens, heads[1]), value, dtype=dtype, device=make.device)
+
+    q, k = (make.normal(batch, tokens, heads[0], sizes[0], scale=1) for _ in "qk")
+    k = (1 - likeness) * k + likeness * k[:, :1]
+    if not options.get("qk_l2norm"):
+        q, k = (torch.nn.functional.normalize(x.double(), dim=-1).to(x.dtype) for x in (q, k))
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": make.normal(batch, tokens, heads[1], sizes[1]),
+        "g": gate(g, (-0.1, 0.0), make.wide),
+        "beta": gate(beta, (0.0, 1.0), make.dtype),
+    }
+    if state:
+        arguments["initial_state"] = make.normal(batch, heads[1], *sizes, dtype=make.wide)
+    return arguments | {"output_final_state": True} | options
+
+
+def with_resets(make):
+    arguments = call(make, 130)
+    arguments["g"][:, [0, 17, 63, 64, 100]] = -torch.inf
+    return arguments
+
+
+def with_zero_rows(make):
+    arguments = call(make, 70, qk_l2norm=True)
+    arguments["k"][:, 5:20] = 0
+    arguments["q"][:, 10:30] = 0
+    return arguments
+
+
+def draw(make):
+    random = make.random
+    key_heads = random.randint(1, 2)
+    return call(
+        make,
+        random.choice([random.randint(2, 9), random.randint(60, 70), random.randint(100, 200)]),
+        batch=random.randint(1, 2),
+        heads=(key_heads, key_heads * random.randint(1, 3)),
+        g=(random.choice([-0.01, -1.0, -8.0]), 0.0),
+        beta=(0.0, random.choice([1.0, 2.0])),
+        state=random.random() < 0.5,
+        likeness=random.choice([0.0, 0.3]),
+        scale=random.choice([None, 1.0]),
+        output_final_state=random.random() < 0.5,
+        qk_l2norm=random.random() < 0.5,
+    )
+
+
+SPEC = OpSpec(
+    name="gated_delta_rule",
+    sources="gated_delta_rule",
+    typical=lambda make, length: call(make, length, batch=2, heads=(2, 4), qk_l2norm=True),
+    tiny=partial(call, tokens=67, sizes=(3, 2), qk_l2norm=True),
+    samples={
+        **{f"length-{n}": partial(call, tokens=n) for n in (1, 63, 64, 65, 257)},
+        **{f"g={g}": partial(call, tokens=130, g=g) for g in (0.0, -1e-6, -5.0, -30.0, -1e4, -torch.inf)},
+        **{f"beta={beta}": partial(call, tokens=70, beta=beta) for beta in (0.0, 1.0, (0.0, 2.0))},
+        "plain": partial(call, tokens=130, heads=(2, 2), state=False, output_final_state=False),
+        "normalized": partial(call, tokens=130, heads=(2, 6), qk_l2norm=True, scale=0.5),
+        "many-heads": partial(call, tokens=66, batch=2, heads=(17, 34)),
+        "correlated-keys": partial(call, tokens=130, likeness=0.5),
+        "equal-keys": partial(call, tokens=130, likeness=1.0, qk_l2norm=True),
+        "resets": with_resets,
+        "zero-rows": with_zero_rows,
+        "no-batch": partial(call, tokens=5, batch=0),
+        "no-tokens": partial(call, tokens=0),
+        "no-heads": partial(call, tokens=5, heads=(0, 0)),
+    },
+    draw=draw,
+    errors=[
+        (lambda call: {"q": call["q"][0]}, ValueError, "q must have 4 dimensions"),
+        (lambda call: {"k": call["k"][:, 1:]}, ValueError, "k must have shape q.shape"),
+        (lambda call: {"v": call["v"][:1]}, ValueError, "v must have shape"),
+        (lambda call: {"v": call["v"][:, :, :3]}, ValueError, "heads of v must be a multiple of the 2 heads of k"),
+        (lambda call: {"k": call["k"].half()}, TypeError, "k must be float32 .* but is float16"),
+        (lambda call: {"g": call["g"][..., :2]}, ValueError, "g must have shape"),
+        (lambda call: {"beta": call["beta"][..., None]}, ValueError, "beta must have shape"),
+        (lambda call: {"initial_state": call["initial_state"][:1]}, ValueError, "initial_state must have shape"),
+        (lambda call: {"initial_state": call["initial_state"].half()}, TypeError, "initial_state must be float32"),
+        (lambda call: {"scale": float("inf")}, ValueError, "scale must be finite"),
+    ],
+    limits={
+        **dict.fromkeys(["out", "final_state"], MATRIX_OUTPUT),
+        **dict.fromkeys(["dq", "dk", "dv", "dinitial_state"], MATRIX_GRADIENT),
+        **dict.fromkeys(["dg", "dbeta"], GATE_GRADIENT),
+    },
+    result_names=lambda arguments: ["out", "final_state"] if arguments.get("output_final_state") else ["out"],
+    huge={
+        "many-states": (10923, lambda make, batch: call(make, 3, batch, (2, 6))),
+        "past-2^32": (66000, lambda make, batch: call(make, 2, batch, (1, 4), state=False)),
+    },
+)

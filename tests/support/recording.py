@@ -1,0 +1,22 @@
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.running import evaluate
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "torchweld":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def private_calls(spec, arguments):
+    """The forward and the backward op that a step reaches, each with its positional arguments."""
+    with _Recorder() as recorder:
+        evaluate(spec, spec.function, arguments)
+    assert [op.__name__ for op, _ in recorder.calls] == [f"_{spec.sources}_{end}.default" for end in ("fwd", "bwd")]
+    return recorder.calls

@@ -1,0 +1,124 @@
+"""What a registry entry tells the contract suite, and where the suite runs it."""
+
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+import torch
+
+import torchweld
+from torchweld._backends import OPS
+
+Arguments = dict[str, Any]
+
+
+class Maker:
+    """Makes seeded tensors, with the same values on any device."""
+
+    def __init__(self, device="cpu", dtype=torch.float32, seed=0, scale=1.0):
+        self.device, self.dtype, self.scale = device, dtype, scale
+        self.wide = torch.promote_types(dtype, torch.float32)
+        self.random = random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape, dtype=None, scale=None, shift=0.0):
+        """Unless `scale` is given, these are the operands that the suite may make small or large."""
+        values = torch.randn(shape, generator=self.generator) * (self.scale if scale is None else scale) + shift
+        return values.to(self.device, dtype or self.dtype)
+
+    def uniform(self, *shape, low=0.0, high=1.0, dtype=None):
+        values = torch.rand(shape, generator=self.generator) * (high - low) + low
+        return values.to(self.device, dtype or self.dtype)
+
+    def integers(self, bound, *shape, dtype=torch.int64):
+        return torch.randint(bound, shape, generator=self.generator).to(self.device, dtype)
+
+    def indices(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+Sample = Callable[[Maker], Arguments]
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    name: str
+    sources: str
+    """The folder under csrc/ops, which is also the stem of the private schemas."""
+    typical: Callable[[Maker, int], Arguments]
+    """A call of the given length that passes each kind of tensor and suits every backend."""
+    tiny: Sample
+    """Small enough for gradcheck."""
+    samples: Mapping[str, Sample]
+    draw: Sample
+    """A random call, from `Maker.random`."""
+    errors: list[tuple[Callable[[Arguments], Arguments], type[Exception], str]]
+    """Changes that spoil the typical call, with the exception and a pattern for its message."""
+    limits: Mapping[str, tuple[float, float, float]]
+    """A row of tests/support/accuracy.py for each result, and for the gradient of each argument as "d<name>"."""
+    result_names: Callable[[Arguments], list[str]] = lambda arguments: ["out"]
+    constants: frozenset[str] = frozenset()
+    """Floating arguments and results that have no gradient."""
+    deterministic: Arguments = field(default_factory=dict)
+    """The options under which backward repeats bit for bit."""
+    huge: Mapping[str, tuple[int, Callable[[Maker, int], Arguments]]] = field(default_factory=dict)
+    """Batch sizes that pass 32-bit limits, each with a maker of calls whose batch entries are independent."""
+    bad_indices: Mapping[str, tuple[Sample, str]] = field(default_factory=dict)
+    """Calls with a bad value in an index tensor, and the name that the error must give."""
+
+    @property
+    def function(self):
+        return getattr(torchweld, self.name)
+
+    @property
+    def reference(self):
+        return getattr(torchweld.reference, self.name)
+
+    @property
+    def kernels(self):
+        return [backend for backend in OPS[self.name].backends if backend != "aten"]
+
+    @property
+    def is_matrix_op(self):
+        return bool(OPS[self.name].autocast_operands)
+
+    def __str__(self):
+        return self.name
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    backend: str
+    dtype: torch.dtype
+
+    def maker(self, **options):
+        return Maker(self.device, self.dtype, **options)
+
+    def __str__(self):
+        return f"{self.device}-{self.backend}-{str(self.dtype).removeprefix('torch.')}"
+
+
+def targets(spec, every_dtype=False):
+    """Each backend in its main dtype, or in all that it takes."""
+    halves = [torch.bfloat16, torch.float16]
+    dtypes = {("cpu", "aten"): [torch.float32, torch.float64, *halves], ("cuda", "aten"): [torch.float32, halves[0]]}
+    for backend in spec.kernels:
+        dtypes["cuda", backend] = halves if spec.is_matrix_op else [*halves, torch.float32]
+    return [Target(*place, dtype) for place, kinds in dtypes.items() for dtype in kinds[: None if every_dtype else 1]]
+
+
+def kernel_targets(spec, every_dtype=False):
+    return [target for target in targets(spec, every_dtype) if target.backend != "aten"]
+
+
+def case(target, *values):
+    """A pytest parameter set that is marked for the GPU if its target needs one."""
+    marks = [pytest.mark.gpu] if target.device == "cuda" else []
+    return pytest.param(target, *values, id="-".join(map(str, (*values, target))), marks=marks)
+
+
+def on_targets(spec, every_dtype=False, choose=targets):
+    return pytest.mark.parametrize("target", [case(target) for target in choose(spec, every_dtype)])
