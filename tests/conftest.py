@@ -55,7 +55,6 @@ def no_silent_fallback():
 @pytest.fixture(autouse=True)
 def poisoned_allocator(request):
     """Leaves NaN in the GPU allocator's free blocks, so that an element which no kernel writes shows up."""
-    if request.node.get_closest_marker("gpu"):
-        torch.cuda.empty_cache()
+    if request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("sanitize"):
         blocks = [torch.full((size,), torch.nan, device="cuda") for size in [2**18] * 16 + [2**25]]
         del blocks

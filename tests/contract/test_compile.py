@@ -6,9 +6,8 @@ import torch
 from tests.registry import each_op, each_op_and_target
 from tests.support.recording import private_calls
 from tests.support.running import assert_same_bits, evaluate, named_results, repeatable, with_leaves
-from tests.support.spec import Maker
+from tests.support.spec import Maker, main_targets
 
-each_op_on_its_device = each_op_and_target(where=lambda spec, target: target.device == "cpu" or target.backend != "aten")
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +15,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@each_op_on_its_device
+@each_op_and_target(choose=main_targets)
 def test_opcheck(spec, target):
     arguments = repeatable(spec, target, spec.typical(target.maker(), 70))
     (forward, forward_arguments), (backward, backward_arguments) = private_calls(spec, arguments)
@@ -25,7 +24,7 @@ def test_opcheck(spec, target):
     torch.library.opcheck(backward, [value.detach() if torch.is_tensor(value) else value for value in backward_arguments])
 
 
-@each_op_on_its_device
+@each_op_and_target(choose=main_targets)
 def test_one_full_graph_serves_every_length(spec, target):
     compiled = torch.compile(spec.function, fullgraph=True, dynamic=True)
     for index, length in enumerate([70, 133, 50]):

@@ -9,7 +9,7 @@ import torch
 import torchweld
 from tests.registry import SPECS, each_named, each_op
 from tests.support.running import tensor_names
-from tests.support.spec import Maker, targets
+from tests.support.spec import Maker, main_targets
 
 ERRORS = [pytest.param(spec, *error, id=f"{spec}-{index}") for spec in SPECS for index, error in enumerate(spec.errors)]
 
@@ -55,7 +55,7 @@ torch.cuda.synchronize()
 """
 
 
-@each_named("bad_indices", choose=lambda spec, _: [t for t in targets(spec) if t.device == "cpu" or t.backend != "aten"])
+@each_named("bad_indices", choose=main_targets)
 def test_bad_index(spec, target, name, pytestconfig):
     sample, argument = spec.bad_indices[name]
     if target.device == "cpu":

@@ -14,12 +14,20 @@ from tests.support.running import (
     repeatable,
     tensor_names,
 )
+from tests.support.spec import kernel_targets, main_targets
 
 
-@pytest.mark.sanitize
 @each_named("samples", every_dtype=True)
 def test_sample(spec, target, name):
     check(spec, target, spec.samples[name](target.maker()))
+
+
+@pytest.mark.sanitize
+@each_named("samples", choose=kernel_targets)
+def test_sample_is_finite(spec, target, name):
+    """No reference runs here, so that compute-sanitizer spends its time on our kernels."""
+    evaluation = evaluate(spec, spec.function, spec.samples[name](target.maker()) | {"backend": target.backend})
+    assert not any(tensor.cpu().isnan().any() for tensor in evaluation.values())
 
 
 @each_op_and_target(every_dtype=True)
@@ -88,7 +96,7 @@ def test_inputs_are_left_alone(spec, target):
     assert_same_bits(upstream, before[1])
 
 
-@each_named("samples")
+@each_named("samples", choose=main_targets)
 def test_fresh_memory_may_hold_anything(spec, target, name):
     """Deterministic mode fills every new tensor, workspaces included, with NaN."""
     arguments = repeatable(spec, target, spec.samples[name](target.maker()))

@@ -9,20 +9,20 @@ namespace {
 using namespace torchweld;
 using namespace torchweld::group_norm;
 
-constexpr Hardware kHopper{132, 8}, kAmpere{108, 1};
+constexpr Hardware kHopper{132, 8, 227 * 1024}, kAmpere{84, 1, 99 * 1024};
 
 void check_plan(const Sizes& sizes, bool backward, const Hardware& hardware) {
   const Plan plan = plan_launch(sizes, backward, hardware);
   check(plan.threads % 32 == 0 && plan.threads <= kMaxThreads, "a block is whole warps, and not too many");
   check(plan.lanes >= 1 && plan.columns() * plan.lanes <= plan.threads, "every column has its lanes");
-  check(plan.shared_bytes() <= kMaxSharedBytes, "shared memory fits every GPU");
+  check(plan.shared_bytes() <= hardware.shared_bytes, "shared memory fits");
   check(plan.tile_channels % plan.column_channels == 0, "a tile is whole columns");
   if (plan.layout == Layout::kPixelVectors) check(std::has_single_bit(unsigned(plan.lanes)), "lanes can shuffle");
   if (plan.fused) {
     check(plan.splits <= hardware.largest_cluster, "the splits fit a cluster");
     check(plan.tile_channels % sizes.group_channels() == 0, "a fused tile is whole groups");
   }
-  if (plan.stash_vectors > 0) {
+  if (plan.fused && plan.stash_vectors > 0) {
     const int64_t tile_bytes = int64_t{plan.tile_channels} * plan.tile_pixels * size_of(sizes.dtype) * (1 + backward);
     check(plan.stash_bytes() >= tile_bytes, "the stash holds the tile");
   }

@@ -6,7 +6,7 @@ import torch
 from tests.support.accuracy import GATE_GRADIENT, LOGARITHM, MATRIX_GRADIENT, MATRIX_OUTPUT
 from tests.support.spec import OpSpec
 
-HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (72, 72), (96, 64), (8, 16)]
+HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (96, 64), (8, 16)]
 
 
 def dense(make, queries, keys=None, batch=2, heads=(2, 1), sizes=(192, 128), sink=None, padding=None, **options):
@@ -190,6 +190,7 @@ MLA_SPEC = OpSpec(
     tiny=as_mla(tiny),
     samples={
         **{name: as_mla(SAMPLES[name]) for name in ("length-389", "full", "generation", "packed", "no-batch")},
+        "192+64": as_mla(SAMPLES["sizes-256-256"], rope=64),
         "64+64": as_mla(SAMPLES["sizes-128-128"], rope=64),
         "64+32": as_mla(SAMPLES["sizes-96-64"], rope=32),
         "48+24": as_mla(SAMPLES["sizes-72-72"], rope=24),

@@ -114,6 +114,11 @@ def kernel_targets(spec, every_dtype=False):
     return [target for target in targets(spec, every_dtype) if target.backend != "aten"]
 
 
+def main_targets(spec, every_dtype=False):
+    """The portable backend on the CPU only, and the kernels."""
+    return [target for target in targets(spec, every_dtype) if target.device == "cpu" or target.backend != "aten"]
+
+
 def case(target, *values):
     """A pytest parameter set that is marked for the GPU if its target needs one."""
     marks = [pytest.mark.gpu] if target.device == "cuda" else []

@@ -67,11 +67,11 @@ __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__
   const uint32_t block = gridDim.x - 1 - blockIdx.x;  // the sums added to last are still in L2
   const Work work = locate_rows(params, block);
   if (work.entry < 0) return;
-  const WarpSums<kColumns>& sums = warp_sums<kColumns>(params.plan, block);
+  const auto& sums = half_sums<kColumns>(params.plan, block, threadIdx.x / kHalfThreads);
   Accumulator<kColumns> gradient;
 #pragma unroll
-  for (int vector = 0; vector < sums.kVectors; ++vector) {
-    const float4 loaded = sums.vectors[vector][lane_index()];
+  for (int vector = 0; vector < kColumns / 8; ++vector) {
+    const float4 loaded = sums.vectors[vector][threadIdx.x % kHalfThreads];
     memcpy(gradient.values + 4 * vector, &loaded, sizeof(loaded));
   }
   const int warp = threadIdx.x / kWarpSize;

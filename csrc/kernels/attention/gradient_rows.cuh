@@ -8,16 +8,17 @@ namespace torchweld::attention {
 // Eight warps share a tile of q's gradient. Warp w has rows from 16 * (w % 4), and half w / 4 of the columns.
 constexpr int kGradQWarps = 8;
 
-// One warp's part of the sums, as its registers hold it, so that every access is whole and coalesced.
-template <int kColumns>
-struct WarpSums {
-  static constexpr int kVectors = kColumns / 8;
-  float4 vectors[kVectors][kWarpSize];
+constexpr int kHalfThreads = kGradQWarps / 2 * kWarpSize;
+
+// Half the columns of the sums, as registers hold them, so that every access is whole and coalesced.
+template <int kVectors>
+struct HalfSums {
+  float4 vectors[kVectors][kHalfThreads];
 };
 
 template <int kColumns>
-__device__ __forceinline__ WarpSums<kColumns>& warp_sums(const BackwardPlan& plan, uint32_t row_tile_and_head) {
-  return reinterpret_cast<WarpSums<kColumns>*>(plan.grad_q_sums)[uint64_t{row_tile_and_head} * kGradQWarps + threadIdx.x / kWarpSize];
+__device__ __forceinline__ HalfSums<kColumns / 8>& half_sums(const BackwardPlan& plan, uint32_t record, int half) {
+  return reinterpret_cast<HalfSums<kColumns / 8>*>(plan.grad_q_sums)[2 * record + half];
 }
 
 // Writes a row that holds the features from `first_feature` of q's or k's gradient. The whole warp must call.

@@ -11,6 +11,7 @@ struct BackwardItem {
   Work work;
   int first_key;
   Range row_tiles;
+  int contested_end;  // row tiles before this one are also seen by the previous key tile
   Range unmasked;    // queries that see all its keys
   int first_record;  // the RowTerms of the sequence's first row tile and the group's first head
 
@@ -18,6 +19,7 @@ struct BackwardItem {
       : work(work), first_key(work.tile * tile_keys) {
     const Mask mask(params.geometry.band, work.sequence);
     row_tiles = row_tiles_of(mask, work.tile, tile_keys);
+    contested_end = work.tile == 0 ? 0 : row_tiles_of(mask, work.tile - 1, tile_keys).end;
     unmasked = mask.queries_of_all(first_key, tile_keys);
     first_record = params.plan.schedule.first_tile(params.plan.row_tiling, params.geometry, work.entry) * params.sizes.q_heads +
                    work.lane * params.sizes.group();
@@ -38,22 +40,20 @@ struct BackwardStep {
   }
 };
 
-// P and dS of a tile. The general kernels keep `slopes`, P times the cap's derivative, negated where P was dropped.
+// The softmax weights P of a tile.
 template <class T, bool kGeneral, int kQueries>
 struct Weights {
-  Fragment<T, kQueries> kept, slopes;
+  Fragment<T, kQueries> kept;  // after dropout, but for its scale
 
   // The scores are those of the keys `first_key + row_in_warp(half)` with the queries from `first_query`.
   __device__ __forceinline__ Weights(const BackwardParams& params, const BackwardItem& item, const BackwardStep& step, bool masked,
                                      int first_key, Accumulator<kQueries>& scores, const float (&log2_sums)[kQueries]) {
     const Sequence& sequence = item.work.sequence;
-    const auto apply_mask = [&](float hidden) {
-      if (!masked) return;
-      const Mask mask(params.geometry.band, sequence);
-      mask_scores(scores, step.first_query(), hidden, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
-    };
     if constexpr (kGeneral) cap_scores(params, scores);
-    apply_mask(-kInfinity);
+    if (masked) {
+      const Mask mask(params.geometry.band, sequence);
+      mask_scores(scores, step.first_query(), -kInfinity, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
+    }
     const float log2_unit = (kGeneral ? score_unit(params) : params.scale) * kLog2e;
     const PerColumn<kQueries> log2_sum(log2_sums);
     const auto weight = [&](int half, int slot) { return fast_exp2(fmaf(scores(half, slot), log2_unit, -log2_sum[slot])); };
@@ -67,7 +67,7 @@ struct Weights {
         const float low = weight(half, slot), high = weight(half, slot + 1);
         const auto slope = [&](float tanh) { return params.softcap != 0 ? __saturatef(fmaf(-tanh, tanh, 1)) : 1.f; };
         kept.pairs[index] = pack_pair<T>(low, high);
-        slopes.pairs[index] = pack_pair<T>(low * slope(scores(half, slot)), high * slope(scores(half, slot + 1)));
+        signed_slopes_.pairs[index] = pack_pair<T>(low * slope(scores(half, slot)), high * slope(scores(half, slot + 1)));
       }
       if (params.dropout_seed) {
         drop(params, dropout_code(params, sequence.batch, step.head(params.sizes, item), sequence.q_first + step.first_query() + first_column(),
@@ -76,17 +76,8 @@ struct Weights {
     }
   }
 
-  // dS, from dP.
-  __device__ __forceinline__ Fragment<T, kQueries> score_gradients(const BackwardParams& params, const Accumulator<kQueries>& grad_weights,
-                                                                  const float (&deltas)[kQueries]) const {
-    const PerColumn<kQueries> delta(deltas);
-    const float boost = kGeneral ? fast_reciprocal(1 - params.dropout_p) : 1.f;
-    return make_fragment<T, kQueries>([&](int half, int slot) {
-      if constexpr (!kGeneral) return kept(half, slot) * (grad_weights(half, slot) - delta[slot]);
-      const float slope = slopes(half, slot);
-      return fmaf(fmaxf(slope, 0.f) * boost, grad_weights(half, slot), -fabsf(slope) * delta[slot]);
-    });
-  }
+  // P times the cap's derivative, and negated where P was dropped.
+  __device__ __forceinline__ const Fragment<T, kQueries>& slopes() const { return kGeneral ? signed_slopes_ : kept; }
 
  private:
   __device__ __forceinline__ void drop(const BackwardParams& params, uint32_t first_code) {
@@ -95,10 +86,25 @@ struct Weights {
       const uint32_t code = first_code + index % 2 * 8 * dropout::kKeyStep + column_distance(index / 2 * 2) * dropout::kQueryStep;
       const uint32_t dropped = (is_kept(params, code) ? 0 : 0xffff) | (is_kept(params, code + dropout::kQueryStep) ? 0 : 0xffff0000);
       kept.pairs[index] &= ~dropped;
-      slopes.pairs[index] |= dropped & 0x80008000;
+      signed_slopes_.pairs[index] |= dropped & 0x80008000;
     }
   }
+
+  Fragment<T, kQueries> signed_slopes_;
 };
+
+// dS, from dP.
+template <bool kGeneral, class T, int kQueries>
+__device__ __forceinline__ Fragment<T, kQueries> score_gradients(const BackwardParams& params, const Fragment<T, kQueries>& slopes,
+                                                                const Accumulator<kQueries>& grad_weights, const float (&deltas)[kQueries]) {
+  const PerColumn<kQueries> delta(deltas);
+  const float boost = kGeneral ? fast_reciprocal(1 - params.dropout_p) : 1.f;
+  return make_fragment<T, kQueries>([&](int half, int slot) {
+    const float slope = slopes(half, slot);
+    return kGeneral ? fmaf(fmaxf(slope, 0.f) * boost, grad_weights(half, slot), -fabsf(slope) * delta[slot])
+                    : slope * (grad_weights(half, slot) - delta[slot]);
+  });
+}
 
 // These write the gradients of the keys `first_key + row_in_warp(half)`. The whole warp must call.
 template <class T, int kKeyDim>

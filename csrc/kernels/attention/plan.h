@@ -46,6 +46,8 @@ auto with_compiled_sizes(const Sizes& sizes, const Function& function) {
 constexpr int kForwardRows = 128;
 constexpr int kBackwardRows = 64;
 
+constexpr int backward_keys_sm90(int compiled_key_dim) { return compiled_key_dim == 256 ? 64 : 128; }
+
 // For one tile of queries of one head, in backward.
 struct alignas(16) RowTerms {
   float log2_sum[kBackwardRows];  // +inf for a row that is absent or saw no key
@@ -88,7 +90,7 @@ inline Tiling make_tiling(const Geometry& geometry, bool of_keys, int tile_token
 }
 
 inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, int64_t lanes, int64_t token_bytes, int most_blocks, Arena& arena) {
-  const int64_t kCacheBytes = int64_t{knob(tiling.of_keys ? "L2_BWD" : "L2_FWD", 24)} << 20;
+  const int64_t kCacheBytes = int64_t{knob(tiling.of_keys ? "L2_BWD" : "L2_FWD", 8)} << 20;
   const int items = narrow(tiling.capacity * lanes);
   return {.tiling = tiling,
           .sequences = geometry.is_uniform() ? nullptr : arena.take<Sequence>(geometry.entries()),

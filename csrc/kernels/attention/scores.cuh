@@ -14,7 +14,14 @@ template <int kColumns>
 __device__ __forceinline__ void cap_scores(const Params& params, Accumulator<kColumns>& scores) {
   if (params.softcap == 0) return;
   const float factor = params.scale * fast_reciprocal(params.softcap);
-  scores.for_each([&](float& score, int, int) { asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * factor)); });
+  scores.for_each([&](float& score, int, int) { score = fast_tanh(score * factor); });
+}
+
+// A bit for each of this thread's first 32 slots whose column is below `column`. Bits load into predicates seven at a
+// time, where comparisons would cost two instructions for each score.
+__device__ __forceinline__ uint32_t slots_before(int column) {
+  const int distance = max(0, column - first_column());
+  return __funnelshift_lc(~0u, 0, distance / 8 * 2 + min(distance % 8, 2));
 }
 
 // Sets to `hidden` all but the columns `visible_to(half)`, which count from `first`.
@@ -23,9 +30,9 @@ __device__ __forceinline__ void mask_scores(Accumulator<kColumns>& scores, int f
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Range visible = visible_to(half);
-    const Range mine{visible.begin - first - first_column(), visible.end - first - first_column()};
+    const uint32_t slots = slots_before(visible.end - first) & ~slots_before(visible.begin - first);
 #pragma unroll
-    for (int slot = 0; slot < kColumns / 4; ++slot) scores(half, slot) = mine.contains(column_distance(slot)) ? scores(half, slot) : hidden;
+    for (int slot = 0; slot < kColumns / 4; ++slot) scores(half, slot) = slots & 1u << slot ? scores(half, slot) : hidden;
   }
 }
 

@@ -1,50 +1,36 @@
-// Activations and their derivatives. The kind is chosen at run time, once for each vector.
+// Activations and their derivatives, as accurate as a result of type T needs.
 #pragma once
 
 #include "kernels/common/activation.h"
-#include "kernels/common/vector.cuh"
+#include "kernels/common/numeric.cuh"
 
 namespace torchweld {
 
-__device__ __forceinline__ float sigmoid(float z) { return fast_reciprocal(1 + fast_exp2(-z * kLog2e)); }
+template <class T>
+__device__ __forceinline__ float sigmoid(float z) {
+  return sizeof(T) == 2 ? fmaf(fast_tanh(0.5f * z), 0.5f, 0.5f) : fast_reciprocal(1 + fast_exp2(-z * kLog2e));
+}
 
 __device__ __forceinline__ float normal_cdf(float z) { return 0.5f + 0.5f * erff(z * 0.70710678118654752f); }
 
 __device__ __forceinline__ float normal_density(float z) { return 0.3989422804014327f * fast_exp2(-0.5f * kLog2e * z * z); }
 
-template <int kSize>
-__device__ __forceinline__ Floats<kSize> activate(Activation activation, Floats<kSize> z) {
-  if (activation == Activation::kSilu) {
-#pragma unroll
-    for (float& value : z.values) value *= sigmoid(value);
-  } else if (activation == Activation::kGelu) {
-#pragma unroll
-    for (float& value : z.values) value *= normal_cdf(value);
-  } else if (activation == Activation::kRelu) {
-#pragma unroll
-    for (float& value : z.values) value = value < 0 ? 0.f : value;  // fmaxf would hide a NaN
-  }
-  return z;
+template <class T, Activation kActivation>
+__device__ __forceinline__ float activate(float z) {
+  if (kActivation == Activation::kSilu) return z * sigmoid<T>(z);
+  if (kActivation == Activation::kGelu) return z * normal_cdf(z);
+  return kActivation == Activation::kRelu && z < 0 ? 0.f : z;  // fmaxf would hide a NaN
 }
 
 // The gradient of `z`, given that of activate(z).
-template <int kSize>
-__device__ __forceinline__ Floats<kSize> through_activation(Activation activation, Floats<kSize> gradient,
-                                                            const Floats<kSize>& z) {
-  if (activation == Activation::kSilu) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const float gate = sigmoid(z[i]);
-      gradient[i] *= fmaf(gate, fmaf(-z[i], gate, z[i]), gate);
-    }
-  } else if (activation == Activation::kGelu) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) gradient[i] *= normal_cdf(z[i]) + z[i] * normal_density(z[i]);
-  } else if (activation == Activation::kRelu) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) gradient[i] = z[i] <= 0 ? 0.f : gradient[i];
+template <class T, Activation kActivation>
+__device__ __forceinline__ float through_activation(float gradient, float z) {
+  if (kActivation == Activation::kSilu) {
+    const float gate = sigmoid<T>(z);
+    return gradient * fmaf(gate, fmaf(-z, gate, z), gate);
   }
-  return gradient;
+  if (kActivation == Activation::kGelu) return gradient * (normal_cdf(z) + z * normal_density(z));
+  return kActivation == Activation::kRelu && z <= 0 ? 0.f : gradient;
 }
 
 }  // namespace torchweld

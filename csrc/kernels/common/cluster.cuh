@@ -9,6 +9,13 @@ __device__ __forceinline__ void arrive_at_cluster() {
 #endif
 }
 
+// Arrives without publishing, or waiting for, this thread's writes.
+__device__ __forceinline__ void arrive_at_cluster_relaxed() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
 __device__ __forceinline__ void wait_for_cluster() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait;" ::: "memory");

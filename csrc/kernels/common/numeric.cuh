@@ -31,6 +31,13 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return result;
 }
 
+// Its error is about 1e-5: far below the rounding of a 16-bit result, but too much for float32.
+__device__ __forceinline__ float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Two 16-bit numbers in one register, `low` at the lower address.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {

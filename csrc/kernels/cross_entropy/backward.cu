@@ -1,4 +1,4 @@
-// Cross-entropy backward: one read and one write of each logit. A block of up to 256 threads streams one segment of a
+// Cross-entropy backward: one read and one write of each logit. A block of up to 128 threads takes up to 8 KB of a
 // row, and uses no shared memory. Each element is read and written by one thread, so the gradient may replace the logits.
 #include "kernels/common/launch.cuh"
 #include "kernels/cross_entropy/rows.cuh"
@@ -6,7 +6,7 @@
 namespace torchweld::cross_entropy {
 namespace {
 
-#define kSegmentVectors knob("CE_BWD", 2048)
+constexpr int kSegmentVectors = 512;
 
 // gradient = softmax * of_softmax - onehot * of_target - class_weight * of_class
 struct TokenGradient {

@@ -1,6 +1,6 @@
 // Cross-entropy forward. The logits are read once, and those of ignored tokens not at all.
 //
-// scan_segments   a block of up to 256 threads streams up to 64 KB of one row, keeping a running maximum and sum
+// scan_segments   a block of up to 256 threads streams up to 256 KB of one row, keeping a running maximum and sum
 // finish_tokens   a thread joins one token's segments; a block sums the losses of 1024 tokens
 // finish_batch    one block joins those sums, if there are several
 #include <cfloat>
@@ -11,7 +11,7 @@
 namespace torchweld::cross_entropy {
 namespace {
 
-#define kSegmentVectors knob("CE_FWD", 4096)
+constexpr int kSegmentVectors = 16384;
 constexpr int kFinishThreads = 1024;
 
 struct Scan {

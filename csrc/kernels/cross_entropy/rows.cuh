@@ -5,7 +5,6 @@
 #include <cassert>
 
 #include "kernels/common/integer.h"
-#include "kernels/common/knob.h"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
 #include "kernels/cross_entropy/params.h"

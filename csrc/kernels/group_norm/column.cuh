@@ -6,8 +6,9 @@
 
 namespace torchweld::group_norm {
 
-// With `kStashed`, the thread copies its vectors to slots of its own in shared memory and reads them from there.
-template <class Pass, Layout kLayout, bool kStashed>
+// Vectors come by cp.async, through slots of the thread's own in shared memory, so that loads stay in flight without
+// holding registers. With `kKept` there is a slot for each, and the column can be walked twice; otherwise they form a ring.
+template <class Pass, Layout kLayout, bool kKept>
 class Column {
  public:
   using T = typename Pass::T;
@@ -36,45 +37,45 @@ class Column {
   // The first of this thread's channels, counted within the tile.
   __device__ __forceinline__ int channel() const { return channel_; }
 
-  __device__ __forceinline__ void start_stashing() const {
-    if constexpr (kStashed) {
-      for (int load = 0; load < loads_; ++load) {
-#pragma unroll
-        for (int which = 0; which < kInputs; ++which) {
-          copy_async(shared_address(slot(load, which)), input(which) + first_ + load * step_);
-        }
-      }
-      commit_copies();
-    }
+  __device__ __forceinline__ void start_loading() const {
+    if constexpr (kLoadSize > 1) {
+#pragma unroll 1
+    for (int load = 0; load < (kKept ? loads_ : kRingSlots); ++load) fetch(load, load);
+}
   }
 
-  // Calls `use(offset, inputs)` for each vector and each unaligned element, with an array of Floats.
+  // Calls `use(offset, x, grad_out)` with the Floats of each vector and each unaligned element. Forward gets x twice.
   template <class Use>
   __device__ __forceinline__ void for_each(const Use& use) const {
-    if constexpr (kStashed) wait_for_copies<0>();
-    stream<kStashed ? 2 : kLoadSize == 1 ? 8 : 4>(
-        0, loads_, 1, [&](int load) { return kStashed ? from_stash(load) : from_memory<kLoadSize>(first_ + load * step_); },
-        [&](int load, const Loaded<kLoadSize>& loaded) { loaded.unpack_for(use, first_ + load * step_); });
+    if constexpr (kLoadSize == 1) {
+      stream<8>(
+          0, loads_, 1, [&](int load) { return element_at(first_ + load * step_); },
+          [&](int load, const Elements& elements) { use(first_ + load * step_, elements.x.unpack(), elements.grad_out.unpack()); });
+    } else {
+      if constexpr (kKept) wait_for_copies<0>();
+#pragma unroll(kChannels == 1 ? 2 : 1)
+      for (int load = 0; load < loads_; ++load) {
+        if constexpr (!kKept) wait_for_copies<kRingSlots - 1>();
+        const int place = kKept ? load : load & (kRingSlots - 1);
+        use(first_ + load * step_, Vector<T>{*slot(place, 0)}.unpack(), Vector<T>{*slot(place, kInputs - 1)}.unpack());
+        if constexpr (!kKept) fetch(load + kRingSlots, place);
+      }
+    }
     if constexpr (kLayout == Layout::kPixelVectors) {
       const Peeled<T> run = peeled();
+#pragma unroll 1
       for (int edge = lane_; edge < run.edges(); edge += params_.plan.lanes) {
-        from_memory<1>(start_ + run.edge(edge)).unpack_for(use, start_ + run.edge(edge));
+        const Elements elements = element_at(start_ + run.edge(edge));
+        use(start_ + run.edge(edge), elements.x.unpack(), elements.grad_out.unpack());
       }
     }
   }
 
  private:
-  template <int kSize>
-  struct Loaded {
-    Vector<T, kSize> vectors[kInputs];
+  static constexpr int kRingSlots = kRingVectors / kInputs;
 
-    template <class Use>
-    __device__ __forceinline__ void unpack_for(const Use& use, int64_t offset) const {
-      Floats<kSize> floats[kInputs];
-#pragma unroll
-      for (int which = 0; which < kInputs; ++which) floats[which] = vectors[which].unpack();
-      use(offset, floats);
-    }
+  struct Elements {
+    Vector<T, 1> x, grad_out;
   };
 
   __device__ __forceinline__ const T* input(int which) const {
@@ -85,22 +86,15 @@ class Column {
 
   __device__ __forceinline__ uint4* slot(int load, int which) const { return stash_ + (load * kInputs + which) * blockDim.x; }
 
-  template <int kSize>
-  __device__ __forceinline__ Loaded<kSize> from_memory(int64_t offset) const {
-    Loaded<kSize> loaded;
+  __device__ __forceinline__ void fetch(int load, int place) const {
+    if (load < loads_) {
 #pragma unroll
-    for (int which = 0; which < kInputs; ++which) loaded.vectors[which] = Vector<T, kSize>::load(input(which) + offset);
-    return loaded;
+      for (int which = 0; which < kInputs; ++which) copy_async(shared_address(slot(place, which)), input(which) + first_ + load * step_);
+    }
+    commit_copies();
   }
 
-  __device__ __forceinline__ Loaded<kLoadSize> from_stash(int load) const {
-    Loaded<kLoadSize> loaded;
-#pragma unroll
-    for (int which = 0; which < kInputs; ++which) {
-      loaded.vectors[which] = Vector<T, kLoadSize>::load(reinterpret_cast<const T*>(slot(load, which)));
-    }
-    return loaded;
-  }
+  __device__ __forceinline__ Elements element_at(int64_t offset) const { return {{input(0)[offset]}, {input(kInputs - 1)[offset]}}; }
 
   const Params& params_;
   uint4* stash_;

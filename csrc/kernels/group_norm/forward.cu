@@ -6,7 +6,7 @@ int largest_cluster() {
   // A newer GPU that runs code compiled for Ampere has clusters, but that code does not use them.
   constexpr int kPortableClusterSize = 8;
   cudaFuncAttributes attributes{};
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, fused_tiles<ForwardPass<bfloat16>, Layout::kPixelVectors>);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, fused_tiles<ForwardPass<bfloat16, Activation::kNone>, Layout::kPixelVectors>);
   return status == cudaSuccess && attributes.ptxVersion >= 90 ? kPortableClusterSize : 1;
 }
 

@@ -14,6 +14,7 @@ struct Params {
   Plan plan;
   Activation activation;
   float eps;
+  double share_of_element;  // 1 / the elements of a group
   const void* input;
   AnyFloats weight, bias;
   void* result;       // out, or the input's gradient

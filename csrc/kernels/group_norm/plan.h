@@ -31,10 +31,10 @@ enum class Layout { kPixelVectors, kChannelVectors, kChannelScalars };
 
 constexpr int kMaxThreads = 512;
 constexpr int kMaxTileChannels = 512;
-constexpr int kMaxSharedBytes = 99 * 1024;  // the least that any supported GPU grants a block
+constexpr int kRingVectors = 8;  // in flight for each thread, when a tile is streamed
 
-// Shared memory for each channel of a tile: two pairs of double sums, and the terms applied to its elements.
-constexpr int kSharedBytesPerChannel = 64;
+// Shared memory for each channel of a tile: two pairs of double sums, its description and its terms.
+constexpr int kSharedBytesPerChannel = 80;
 
 struct Plan {
   Layout layout;
@@ -55,7 +55,7 @@ struct Plan {
 };
 
 struct Hardware {
-  int multiprocessors, largest_cluster;
+  int multiprocessors, largest_cluster, shared_bytes;
 };
 
 namespace planning {
@@ -104,30 +104,34 @@ inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware&
          (bytes > splits * kGoodTileBytes || (tiles * splits < hardware.multiprocessors && bytes > splits * kSmallTileBytes))) {
     splits *= 2;
   }
-  if (bytes > int64_t{splits} * kMaxSharedBytes) return std::nullopt;
+  // Two blocks must share a Hopper SM, so that one's loads overlap the other's stores.
+  const int most_bytes = std::min(113 * 1024, hardware.shared_bytes);
+  if (bytes > int64_t{splits} * most_bytes) return std::nullopt;
 
-  Plan plan = arrange(sizes, tile_channels, splits, knob("GN_FTHREADS", 256));
+  Plan plan = arrange(sizes, tile_channels, splits, knob("GN_FTHREADS", 320));
   plan.fused = true;
   if (plan.layout != Layout::kChannelScalars) {
     const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
     plan.stash_vectors = inputs * ceil_div(loads, plan.lanes);
   }
-  return plan.shared_bytes() <= kMaxSharedBytes ? std::optional(plan) : std::nullopt;
+  return plan.shared_bytes() <= most_bytes ? std::optional(plan) : std::nullopt;
 }
 
 inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  const int kThreads = knob("GN_THREADS", 256), kLeastTileBytes = 16 * 1024, kMostTileBytes = knob("GN_TILE", 128) * 1024;
+  const int kThreads = knob("GN_THREADS", 256), kLeastTileBytes = 16 * 1024, kMostTileBytes = knob("GN_TILE", 512) * 1024;
   const int64_t element_bytes = size_of(sizes.dtype) * inputs;
   const int64_t total_bytes = sizes.batch * sizes.channels * sizes.pixels * element_bytes;
-  const int64_t tile_bytes = std::clamp<int64_t>(total_bytes / (8 * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
+  const int64_t tile_bytes = std::clamp<int64_t>(total_bytes / (knob("GN_WAVES", 8) * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
 
   const int all_columns = sizes.channels / column_channels(sizes);
-  const int64_t most_columns = sizes.channels_last ? (layout_of(sizes) == Layout::kChannelVectors ? knob("GN_COLS", 64) : 128)
+  const int64_t most_columns = sizes.channels_last ? (layout_of(sizes) == Layout::kChannelVectors ? knob("GN_COLS", 16) : 128)
                                                    : std::clamp<int64_t>(tile_bytes / (sizes.pixels * element_bytes), 1, kThreads / 2);
   const int columns = ceil_div(all_columns, static_cast<int>(ceil_div(all_columns, most_columns)));
   const int tile_channels = columns * column_channels(sizes);
   const int64_t splits = ceil_div(int64_t{tile_channels} * sizes.pixels * element_bytes, tile_bytes);
-  return arrange(sizes, tile_channels, static_cast<int>(std::min<int64_t>(splits, sizes.pixels)), kThreads);
+  Plan plan = arrange(sizes, tile_channels, static_cast<int>(std::min<int64_t>(splits, sizes.pixels)), kThreads);
+  plan.stash_vectors = plan.layout == Layout::kChannelScalars ? 0 : kRingVectors;
+  return plan;
 }
 
 }  // namespace planning

@@ -87,7 +87,7 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Params& params = inputs.params;
   const bool deterministic = call.deterministic || at::globalContext().deterministicAlgorithms();
   const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
-    return plan_backward(params.geometry, params.sizes, 128, deterministic, cuda.gpu().multiprocessors, arena);
+    return plan_backward(params.geometry, params.sizes, backward_keys_sm90(compiled_sizes(params.sizes.key_dim, params.sizes.value_dim).key_dim), deterministic, cuda.gpu().multiprocessors, arena);
   });
 
   const bool in_place = reads_rope_in_place(call), joined = call.has_rope() && !in_place;

@@ -38,8 +38,8 @@ std::string head_sizes(const Problem& problem) {
 Refusal attention_sm90(const Problem& problem) {
   if (auto refusal = unless_16_bit(problem)) return refusal;
   const auto fits = [](int64_t size, int most) { return size > 0 && size <= most && size % 8 == 0; };
-  if (!fits(problem.key_dim, 192) || !fits(problem.value_dim, 128)) {
-    return "it takes key/value head sizes that are multiples of 8 up to 192/128, not " + head_sizes(problem);
+  if (!fits(problem.key_dim, 256) || !fits(problem.value_dim, 256)) {
+    return "it takes key/value head sizes that are multiples of 8 up to 256, not " + head_sizes(problem);
   }
   if (!problem.positive_scale) return "it needs a positive scale";
   return std::nullopt;

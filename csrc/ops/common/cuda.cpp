@@ -23,7 +23,8 @@ const Gpu& gpu_at(int index) {
     for (int device = 0; device < c10::cuda::device_count(); ++device) {
       found.push_back({.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                                      attribute(cudaDevAttrComputeCapabilityMinor, device),
-                       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device)});
+                       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
+ .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)});
     }
     return found;
   }();

@@ -28,25 +28,24 @@ cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, co
 // Loads q or k slab by slab, each from the tensor that holds it.
 class SplitView {
  public:
-  __device__ __forceinline__ SplitView(const SplitMap& map, const Sizes& sizes, const TokenSpan& span)
-      : main_(map.main, span), rope_(map.rope, span), sizes_(sizes) {}
+  __device__ __forceinline__ SplitView(const SplitMap& map, const TokenSpan& span)
+      : main_(map.main, span), rope_(map.rope, span) {}
 
   template <class AnyTile>
-  __device__ __forceinline__ void load(AnyTile& tile, int token, int head, int rope_head, Barrier& barrier) const {
+  __device__ __forceinline__ void load(const Sizes& sizes, AnyTile& tile, int token, int head, int rope_head, Barrier& barrier) const {
 #pragma unroll 1
     for (int slab = 0; slab < AnyTile::kSlabs; ++slab) {
       const int feature = slab * AnyTile::kSlabColumns;
-      if (feature < sizes_.main_dim || sizes_.main_dim == sizes_.key_dim) {
+      if (feature < sizes.main_dim || sizes.main_dim == sizes.key_dim) {
         main_.load_box(tile.slab(slab).address(), token, head, feature, barrier);
       } else {
-        rope_.load_box(tile.slab(slab).address(), token, rope_head, feature - sizes_.main_dim, barrier);
+        rope_.load_box(tile.slab(slab).address(), token, rope_head, feature - sizes.main_dim, barrier);
       }
     }
   }
 
  private:
   SpanView main_, rope_;
-  const Sizes& sizes_;
 };
 
 // One thread draws items from the schedule; other warps follow it. An `Item` starts with its Work.
@@ -55,7 +54,7 @@ struct WorkQueue {
   Item items[2];
   Ring<2> ring;
 
-  // Calls `describe(work)` to make each item, and `load(item)` once it is published. The next item is drawn only then,
+  // Calls `describe(item, work)` to fill each item, and `load(item)` once it is published. The next item is drawn only then,
   // as late as possible, so that it goes to the block that is really free first.
   template <class Describe, class Load>
   __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Describe& describe, const Load& load) {
@@ -68,7 +67,7 @@ struct WorkQueue {
         published.arrive();
         return;
       }
-      item = describe(work);
+      describe(item, work);
       published.arrive();
       load(item);
       work = schedule.counter ? schedule.at(geometry, gridDim.x + atomicAdd(schedule.counter, 1)) : Work{.entry = -1};

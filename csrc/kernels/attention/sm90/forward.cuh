@@ -52,7 +52,7 @@ class Forward {
       if (uniform(warp_in_warpgroup()) == 0 && elect_one()) {
         shared_.queue.lead(
             params_.geometry, params_.plan.schedule,
-            [&](const Work& work) { return Item{work, {params_.geometry.band, params_.plan, work, kKeys}}; },
+            [&](Item& item, const Work& work) { item = {work, {params_.geometry.band, params_.plan, work, kKeys}}; },
             [&](const Item& item) { load(maps, item); });
       }
     } else {
@@ -66,7 +66,7 @@ class Forward {
   __device__ __forceinline__ void load(const Maps& maps, const Item& item) {
     const int steps = item.extent.steps, head = item.extent.first_head, key_head = head / params_.sizes.group();
     if (steps == 0) return;
-    const SplitView k(maps.k, params_.sizes, item.work.sequence.keys());
+    const SplitView k(maps.k, item.work.sequence.keys());
     const SpanView v(maps.v, item.work.sequence.keys());
     // Keys run one tile ahead of values, as they are used.
 #pragma unroll 1
@@ -74,12 +74,12 @@ class Forward {
       const uint32_t turn = key_turn_ + step;
       if (step < steps) {
         Barrier& filled = shared_.k_ring.acquire(turn).expecting(sizeof(shared_.k[0]));
-        k.load(shared_.k[shared_.k_ring.stage(turn)], key, key_head, 0, filled);
+        k.load(params_.sizes, shared_.k[shared_.k_ring.stage(turn)], key, key_head, 0, filled);
       }
       if (step == 0) {
         const int box_rows = params_.plan.schedule.tiling.tile_tokens * params_.plan.bundle;
         Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * kKeyDim * sizeof(T));
-        SplitView(maps.q, params_.sizes, item.work.sequence.queries()).load(shared_.q, item.extent.first_query, head, head, filled);
+        SplitView(maps.q, item.work.sequence.queries()).load(params_.sizes, shared_.q, item.extent.first_query, head, head, filled);
       } else {
         Barrier& filled = shared_.v_ring.acquire(turn - 1).expecting(sizeof(shared_.v[0]));
         v.load(shared_.v[shared_.v_ring.stage(turn - 1)], key - kKeys, key_head, filled);
@@ -102,12 +102,12 @@ class Forward {
 
   __device__ __forceinline__ void release_keys(bool was_last) {
     shared_.k_ring.release(key_turn_++);
-    if (was_last) shared_.q_ring.release(query_turn_++);
+    shared_.q_ring.release(query_turn_, was_last);
   }
 
   __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights, const RunningSoftmax& softmax) const {
     if (!kSkipRescale || __any_sync(kWholeWarp, softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) softmax.rescale_output(out);
-    multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.wait(key_turn_ - 1)]));
+    multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.stage(key_turn_ - 1)]));
   }
 
   __device__ __forceinline__ void compute(const Item& item) {
@@ -127,6 +127,7 @@ class Forward {
       release_keys(steps == 1);
       queries.absorb(scores, key);
       Fragment<T, kKeys> weights = to_fragment<T>(scores);
+      shared_.v_ring.wait(key_turn_ - 1);
 
 #pragma unroll 1
       for (int remaining = steps - 1; remaining > 0; --remaining) {
@@ -139,6 +140,9 @@ class Forward {
         finish<1>(scores);
         release_keys(remaining == 1);
         queries.absorb(scores, key += kKeys);
+        // This wait also ends a basic block, which keeps ptxas from moving the next one ahead of the softmax.
+        pin(scores);
+        shared_.v_ring.wait(key_turn_ - 1);
         finish(out);
         shared_.v_ring.release(key_turn_ - 2);
         weights = to_fragment<T>(scores);
@@ -147,6 +151,7 @@ class Forward {
       start_values(out, weights, queries.softmax());
       finish(out);
       shared_.v_ring.release(key_turn_ - 1);
+      ++query_turn_;
     }
     queries.write(out);
   }
@@ -173,6 +178,7 @@ cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stre
   switch (knob("FWD", 1)) {
     case 0: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 0>>();
     case 2: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 2>>();
+    case 5: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 5>>();
     case 3: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 3>>();
   }
   return with_16_bit_type(params.dtype, [&]<class T>() {

@@ -33,7 +33,6 @@ cudaError_t launch_backward_sm90(const BackwardParams& params, cudaStream_t stre
   TORCHWELD_TRY(launch_tables(params.geometry, params.plan.schedule, &params.plan.row_tiling, stream));
   TORCHWELD_TRY(launch_prepare_rows(params, stream));
   TORCHWELD_TRY(with_compiled_sizes(params.sizes, [&]<int kKeyDim, int kValueDim>() {
-    if constexpr (kKeyDim == 256) return cudaErrorInvalidValue; else
     return launch_backward_kernel<kKeyDim, kValueDim>(params, stream);
   }));
   return launch_round_grad_q(params, stream);

@@ -19,9 +19,12 @@ struct Barrier {
   }
 
   // One arrival for the whole warp, after all its lanes' accesses.
-  __device__ __forceinline__ void arrive_as_warp() {
+  // No branch here: the compiler would merge it with the caller's, and lose track of which values are uniform.
+  __device__ __forceinline__ void arrive_as_warp(bool condition = true) {
     __syncwarp();
-    if (lane_index() == 0) arrive();
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+                 "r"(int{condition && lane_index() == 0})
+                 : "memory");
   }
 
   // Arrives, and holds the phase open until copies have delivered `bytes`.
@@ -71,7 +74,7 @@ struct Ring {
     return stage(turn);
   }
 
-  __device__ __forceinline__ void release(uint32_t turn) { drained[stage(turn)].arrive_as_warp(); }
+  __device__ __forceinline__ void release(uint32_t turn, bool condition = true) { drained[stage(turn)].arrive_as_warp(condition); }
 };
 
 }  // namespace torchweld::sm90

@@ -32,10 +32,13 @@ class SpanView {
     }
   }
 
-  // Brings a box into L2, for a load whose destination is still in use.
-  __device__ __forceinline__ void prefetch_box(int token, int head, int feature) const {
+  // Brings boxes into L2, for a load whose destination is still in use.
+  __device__ __forceinline__ void prefetch(int token, int head, int features, int box_features = 64) const {
+#pragma unroll 1
+    for (int feature = 0; feature < features; feature += box_features) {
     asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_), "r"(feature),
                  "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
+    }
   }
 
   template <int kRows>
@@ -82,7 +85,8 @@ __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.co
 // Until this thread's committed stores have read their shared memory, which must outlive them.
 __device__ __forceinline__ void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Until they have also reached global memory.
-__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+// Until all but the newest `kPending` groups have also reached global memory.
+template <int kPending>
+__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory"); }
 
 }  // namespace torchweld::sm90

@@ -7,7 +7,6 @@
 #pragma once
 
 #include "kernels/common/integer.h"
-#include "kernels/common/knob.h"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/sm90/gemm.cuh"
 #include "kernels/common/sm90/tma.cuh"

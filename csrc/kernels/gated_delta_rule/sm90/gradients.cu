@@ -78,10 +78,8 @@ __device__ __forceinline__ void load_queries_and_keys(const Params& params, cons
   uint32_t turn = 0;
   for_each_item(params, workspace, [&](const Item& item) {
     const SpanView q = view_of(maps.q, params, item.batch), k = view_of(maps.k, params, item.batch);
-    for (int feature = 0; feature < kKeyDim; feature += KeyTile::kSlabColumns) {
-      q.prefetch_box(item.chunk * kChunk, item.key_head, feature);
-      k.prefetch_box(item.chunk * kChunk, item.key_head, feature);
-    }
+    q.prefetch(item.chunk * kChunk, item.key_head, kKeyDim);
+    k.prefetch(item.chunk * kChunk, item.key_head, kKeyDim);
     Barrier& filled = shared.own_ring.acquire(turn++).expecting(sizeof(shared.own));
     q.load(shared.own[kQuerySide], item.chunk * kChunk, item.key_head, filled);
     k.load(shared.own[kKeySide], item.chunk * kChunk, item.key_head, filled);

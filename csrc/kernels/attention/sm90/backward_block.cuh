@@ -1,0 +1,222 @@
+// What the Hopper backward kernels share: a block's shared memory, its loads, and the road that dQ takes to memory.
+//
+// dS passes through shared memory to make dQ one step late, so that the warpgroups never wait for each other and one's
+// products cover the other's exponentials. Each warpgroup makes half the columns of dQ. It stages what shared memory
+// has room for, which a warp of its own adds to the float32 sums by TMA, and adds the rest from registers.
+#pragma once
+
+#include "kernels/attention/key_rows.cuh"
+#include "kernels/attention/sm90/common.cuh"
+#include "kernels/common/atomic.cuh"
+
+namespace torchweld::attention {
+
+template <class T, int kKeyDim, int kValueDim>
+class BackwardBlock {
+ public:
+  static constexpr int kKeys = backward_keys_sm90(kKeyDim);
+  static constexpr bool kWide = kKeys == kWarpgroupRows;
+  static constexpr int kGradQColumns = kKeyDim / kConsumers;
+  static constexpr int kKeySlab = kGradQColumns % 64 == 0 ? 64 : 32;  // each warpgroup's columns must start a slab
+  static constexpr int kStagedVectors = kWide ? 0 : std::min(kGradQColumns, 64) / 8;
+  static constexpr int kStages = kKeyDim == 64 ? 4 : 2;
+  static constexpr int kScoreStages = kKeyDim <= 128 ? 3 : 2;
+  static constexpr int kProducerRegisters = kKeyDim <= 128 ? 40 : 24;
+
+  struct Item : BackwardItem {
+    SplitView q;
+    SpanView grad_out;
+  };
+
+  struct Shared {
+    Tile<kKeys, kKeyDim, kKeySlab> k;
+    Tile<kKeys, kValueDim> v;
+    Tile<kBackwardRows, kKeyDim> q[kStages];
+    Tile<kBackwardRows, kValueDim> grad_out[kStages];
+    Tile<kKeys, kBackwardRows> grad_scores[kScoreStages];
+    // dQ for each warpgroup or, in the wide kernel, two stages of P.
+    HalfSums<kWide ? 4 : kStagedVectors> staged[kConsumers];
+    RowTerms row_terms[kStages];
+    Ring<1> k_ring, v_ring, add_rings[kConsumers];
+    Ring<kStages> q_ring, grad_out_ring;
+    Ring<kScoreStages> score_ring;
+    Ring<2> weight_ring;
+    WorkQueue<Item> queue;
+  };
+  static_assert(sizeof(Shared) <= kSharedMemoryBytes);
+
+ protected:
+  using GradQ = Accumulator<kGradQColumns>;
+
+  __device__ __forceinline__ explicit BackwardBlock(const BackwardParams& params)
+      : params_(params), shared_(dynamic_shared<Shared>()), warpgroup_(warpgroup_index()) {}
+
+  // Gives the warps their roles. The consumers run `consume()`.
+  template <class Consume>
+  __device__ __forceinline__ void start(const Maps& maps, const Consume& consume) {
+    if (threadIdx.x == 0) {
+      shared_.k_ring.init(kConsumerWarps);
+      shared_.v_ring.init(kConsumerWarps);
+      shared_.q_ring.init(kConsumerWarps);
+      shared_.grad_out_ring.init(kConsumerWarps);
+      shared_.score_ring.init(kConsumerWarps, kKeys / 16);
+      shared_.weight_ring.init(kWarpgroupWarps, kWarpgroupWarps);
+      for (Ring<1>& ring : shared_.add_rings) ring.init(kWarpgroupWarps);
+      shared_.queue.ring.init(kConsumerWarps + (has_adders() ? kConsumers : 0));
+    }
+    publish_barriers();
+
+    if (warpgroup_ < kConsumers) {
+      grow_registers<(504 - kProducerRegisters) / kConsumers>();
+      consume();
+      return;
+    }
+    shrink_registers<kProducerRegisters>();
+    const int warp = uniform(warp_in_warpgroup());
+    if (warp < kConsumers && has_adders()) {
+      shared_.queue.follow([&](const Item& item) {
+        if (elect_one()) add_staged(item, warp);
+      });
+    } else if (warp == kConsumers && elect_one()) {
+      const auto describe = [&](Item& item, const Work& work) {
+        static_cast<BackwardItem&>(item) = {params_, work, kKeys};
+        item.q = {maps.q, work.sequence.queries()};
+        item.grad_out = {maps.grad_out, work.sequence.queries()};
+      };
+      shared_.queue.lead(params_.geometry, params_.plan.schedule, describe, [&](const Item& item) { load(maps, item); });
+    }
+  }
+
+  // Calls `take_step<is_first>(step, masked, add_previous)` for each step of an item that has some, and makes the last
+  // step's dQ. `add_previous(grad_q)` sends off the dQ of the step before.
+  template <class TakeStep>
+  __device__ __forceinline__ void for_each_step(const Item& item, const TakeStep& take_step) {
+    const Range row_tiles{uniform(item.row_tiles.begin), uniform(item.row_tiles.end)};
+    if (row_tiles.size() == 0) return;
+    const Range unmasked{uniform(item.unmasked.begin), uniform(item.unmasked.end)};
+    const int first_record = uniform(item.first_record), group = uniform(params_.sizes.group());
+    BackwardStep step{row_tiles.end - 1};
+    uint32_t previous_record = 0;
+    const auto add_previous = [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record); };
+    const auto take = [&]<bool kFirst>() {
+      const bool masked = step.first_query() < unmasked.begin || step.first_query() + kBackwardRows > unmasked.end;
+      take_step.template operator()<kFirst>(step, masked, add_previous);
+      previous_record = step.record(params_.sizes, first_record);
+      step.advance(group);
+      ++turn_;
+    };
+    shared_.k_ring.wait(item_turn_);
+    shared_.v_ring.wait(item_turn_);
+    take.template operator()<true>();
+#pragma unroll 1
+    while (step.row_tile >= row_tiles.begin) take.template operator()<false>();
+
+    shared_.v_ring.release(item_turn_);
+    GradQ grad_q;
+    start_grad_q(grad_q);
+    finish(grad_q);
+    shared_.k_ring.release(item_turn_++);
+    add_previous(grad_q);
+  }
+
+  __device__ __forceinline__ void publish_grad_scores(const Fragment<T, kBackwardRows>& grad_scores, int first_row) const {
+    Barrier& filled = shared_.score_ring.acquire(turn_);
+    store_fragment(grad_scores, shared_.grad_scores[shared_.score_ring.stage(turn_)], first_row + warp_row());
+    fence_for_async_reads();
+    filled.arrive_as_warp();
+  }
+
+  // Of the previous step.
+  __device__ __forceinline__ void start_grad_q(GradQ& grad_q) const {
+    const auto& grad_scores = shared_.grad_scores[shared_.score_ring.wait(turn_ - 1)];
+    multiply<T>(grad_q, columns(grad_scores), columns(shared_.k, warpgroup_ * kGradQColumns));
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  const int warpgroup_;
+  uint32_t item_turn_ = 0, turn_ = 0;
+
+ private:
+  __device__ __forceinline__ bool has_adders() const { return kStagedVectors > 0 || params_.plan.turns; }
+
+  __device__ __forceinline__ void add_grad_q(const GradQ& grad_q, uint32_t record) const {
+    shared_.score_ring.release(turn_ - 1);
+    if (has_adders()) shared_.add_rings[warpgroup_].wait(turn_ - 1);
+#pragma unroll
+    for (int vector = 0; vector < kStagedVectors; ++vector) {
+      const float* values = grad_q.values + 4 * vector;
+      shared_.staged[warpgroup_].vectors[vector][thread_in_warpgroup()] = {values[0], values[1], values[2], values[3]};
+    }
+    if constexpr (kStagedVectors > 0) fence_for_async_reads();
+    auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup_);
+#pragma unroll
+    for (int vector = kStagedVectors; vector < kGradQColumns / 8; ++vector) {
+      add_to_global(sums.vectors[vector][thread_in_warpgroup()], grad_q.values + 4 * vector);
+    }
+    shared_.add_rings[warpgroup_].release(turn_ - 1, has_adders());
+  }
+
+  // If the order is fixed, a warpgroup adds to a tile of dQ only after the key tile before it has. That key tile was
+  // drawn earlier, by a block that is running, so the wait always ends.
+  __device__ __forceinline__ void add_staged(const Item& item, int warpgroup) {
+    Ring<1>& ring = shared_.add_rings[warpgroup];
+    int* unannounced = nullptr;
+#pragma unroll 1
+    for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin; step.advance(params_.sizes.group())) {
+      const uint32_t record = step.record(params_.sizes, item.first_record);
+      int* next_to_add = params_.plan.turns ? params_.plan.turns + 2 * record + warpgroup : nullptr;
+      if (next_to_add && step.row_tile < item.contested_end) {
+        while (load_acquire(next_to_add) != item.work.tile) {
+        }
+      }
+      ring.filled[0].arrive();
+      ring.drained[0].wait(turn_++);
+      if constexpr (kStagedVectors > 0) {
+        auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup);
+        add_object(reinterpret_cast<HalfSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
+        commit_stores();
+      }
+      if (unannounced) {  // a step late, when its additions have long landed
+        wait_for_stores<1>();
+        store_release(unannounced, item.work.tile + 1);
+      }
+      unannounced = next_to_add;
+      wait_for_store_sources();
+    }
+    if (unannounced) {
+      wait_for_stores<0>();
+      store_release(unannounced, item.work.tile + 1);
+    }
+  }
+
+  __device__ __forceinline__ void load_queries(const Item& item, BackwardStep& step) {
+    const Sizes& sizes = params_.sizes;
+    const int head = step.head(sizes, item), stage = shared_.q_ring.stage(turn_);
+    Barrier& q_filled = shared_.q_ring.acquire(turn_).expecting(sizeof(shared_.q[0]) + sizeof(RowTerms));
+    item.q.load(sizes, shared_.q[stage], step.first_query(), head, head, q_filled);
+    load_object(shared_.row_terms[stage], params_.plan.row_terms[step.record(sizes, item.first_record)], q_filled);
+    Barrier& grad_filled = shared_.grad_out_ring.acquire(turn_++).expecting(sizeof(shared_.grad_out[0]));
+    item.grad_out.load(shared_.grad_out[stage], step.first_query(), head, grad_filled);
+    step.advance(sizes.group());
+  }
+
+  // K and V are the last buffers that the previous item frees, so they wait in L2 while the first queries load.
+  __device__ __forceinline__ void load(const Maps& maps, const Item& item) {
+    if (item.row_tiles.size() == 0) return;
+    const TokenSpan keys = item.work.sequence.keys();
+    SpanView(maps.k.main, keys).prefetch(item.first_key, item.work.lane, params_.sizes.main_dim, kKeySlab);
+    SpanView(maps.v, keys).prefetch(item.first_key, item.work.lane, params_.sizes.value_dim);
+    BackwardStep step{item.row_tiles.end - 1};
+    load_queries(item, step);
+
+    Barrier& v_filled = shared_.v_ring.acquire(item_turn_).expecting(sizeof(shared_.v));
+    SpanView(maps.v, item.work.sequence.keys()).load(shared_.v, item.first_key, item.work.lane, v_filled);
+    Barrier& k_filled = shared_.k_ring.acquire(item_turn_++).expecting(sizeof(shared_.k));
+    SplitView(maps.k, item.work.sequence.keys()).load(params_.sizes, shared_.k, item.first_key, item.work.lane, 0, k_filled);
+#pragma unroll 1
+    while (step.row_tile >= item.row_tiles.begin) load_queries(item, step);
+  }
+};
+
+}  // namespace torchweld::attention

@@ -1,0 +1,133 @@
+"""Runs the GPU tests, and records for each op the card, a hash of its sources and the counts.
+
+The record is saved after every stage. With --full, a stage that has already passed on the same sources and card is
+not repeated, so an interrupted run resumes.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from scripts.source_digest import source_digests
+
+RECORD = Path(__file__).resolve().parents[1] / "tests/gpu-record.json"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    marks: str
+    sanitizer: str | None = None
+
+
+QUICK = Stage("tests", "gpu and not full")
+FULL = [
+    QUICK,
+    Stage("full", "gpu and full"),
+    *(Stage(tool, "gpu and sanitize", tool) for tool in ("memcheck", "initcheck", "racecheck", "synccheck")),
+]
+
+
+def run_stage(stage: Stage, ops: list[str], report: Path) -> bool:
+    command = [sys.executable, "-m", "pytest", "--quiet", "-rfE", "--tb=short", "--full", "-m", stage.marks]
+    command += [f"--junitxml={report}", *(f"--op={op}" for op in ops)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if stage.sanitizer:
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+        # initcheck must also see PyTorch's kernels, which initialise our inputs.
+        only_ours = [] if stage.sanitizer == "initcheck" else ["--kernel-name", "kns=torchweld"]
+        command = ["compute-sanitizer", "--tool", stage.sanitizer, "--error-exitcode", "1", "--print-limit", "10", *only_ours, *command]
+    else:
+        command += ["--numprocesses", "auto", "--maxprocesses", "12", "--dist", "loadgroup"]
+    return subprocess.run(command, env=environment).returncode == 0
+
+
+def count_outcomes(report: Path, op: str, clean_exit: bool) -> dict[str, int]:
+    counts = Counter(passed=0, failed=0, skipped=0)
+    any_failed = False
+    for case in ElementTree.parse(report).iter("testcase") if report.exists() else []:
+        failed = case.find("failure") is not None or case.find("error") is not None
+        any_failed |= failed
+        if case.find(f"properties/property[@name='op'][@value='{op}']") is not None:
+            counts["failed" if failed else "passed" if case.find("skipped") is None else "skipped"] += 1
+    if not clean_exit and not any_failed:  # a crash, or a sanitizer's finding
+        counts["failed"] += 1
+    return dict(counts)
+
+
+def has_passed(entry: dict[str, Any], stage: Stage) -> bool:
+    counts = entry["stages"].get(stage.name)
+    return bool(counts and counts["passed"] and not counts["failed"])
+
+
+def print_status(record: dict[str, Any], digests: dict[str, str]) -> None:
+    for op, digest in digests.items():
+        entry = record.get(op)
+        if not entry or entry["sources"] != digest:
+            print(f"{op}: these sources have not been checked on a GPU")
+            continue
+        stages = ", ".join(f"{name} {n['passed']}/{n['passed'] + n['failed']}" for name, n in entry["stages"].items())
+        print(f"{op}: on {entry['card']}, {stages}")
+
+
+def describe_machine(ops: list[str], digests: dict[str, str]) -> dict[str, str]:
+    import torch
+
+    from torchweld._library import build_info
+
+    if not torch.cuda.is_available():
+        raise SystemExit("gpu-check needs a GPU, and torch finds none.")
+    if stale := [op for op in ops if build_info["sources"].get(op) != digests[op]]:
+        raise SystemExit(f"The library was built from other sources of {', '.join(stale)}. Build it again.")
+    return {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+
+
+def main() -> None:
+    digests = source_digests()
+    parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
+    parser.add_argument("ops", nargs="*", metavar="OP", help=f"any of {', '.join(digests)}; all by default")
+    parser.add_argument("--full", action="store_true", help="add huge tensors, long repeats and compute-sanitizer")
+    parser.add_argument("--status", action="store_true", help="only compare the record with the sources")
+    options = parser.parse_args()
+    if unknown := set(options.ops) - set(digests):
+        parser.error(f"unknown op {', '.join(sorted(unknown))}")
+    record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    if options.status:
+        return print_status(record, digests)
+    if options.full and not shutil.which("compute-sanitizer"):
+        parser.error("--full needs compute-sanitizer on PATH")
+
+    ops = options.ops or list(digests)
+    machine = describe_machine(ops, digests)
+    for op in ops:
+        identity = machine | {"sources": digests[op]}
+        if not identity.items() <= record.get(op, {}).items():
+            record[op] = identity | {"stages": {}}
+
+    stages = FULL if options.full else [QUICK]
+    for stage in stages:
+        pending = [op for op in ops if not (options.full and has_passed(record[op], stage))]
+        if not pending:
+            continue
+        print(f"== {stage.name}: {', '.join(pending)}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            report = Path(folder, "report.xml")
+            clean_exit = run_stage(stage, pending, report)
+            for op in pending:
+                record[op]["stages"][stage.name] = count_outcomes(report, op, clean_exit)
+        RECORD.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+    print_status(record, digests)
+    sys.exit(not all(has_passed(record[op], stage) for op in ops for stage in stages))
+
+
+if __name__ == "__main__":
+    main()

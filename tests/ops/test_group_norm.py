@@ -1,0 +1,82 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchweld
+from tests.registry.group_norm import SHAPES, SPEC, call
+from tests.support.accuracy import check
+from tests.support.running import evaluate
+from tests.support.spec import Maker, kernel_targets, on_targets
+
+
+def test_the_reference_is_pytorchs():
+    arguments = call(Maker(dtype=torch.float64), (2, 6, 5, 7), 3, eps=0.01)
+    torch.testing.assert_close(SPEC.reference(**arguments), F.group_norm(**arguments))
+
+
+@on_targets(SPEC)
+@pytest.mark.parametrize("shape", [(2, 8, 5), (2, 8, 5, 3), (2, 8, 5, 3, 2), (1, 8, 1, 3)], ids=str)
+@pytest.mark.parametrize("last", [False, True])
+def test_the_memory_format_is_kept(target, shape, last):
+    arguments = call(target.maker(), shape, 2, last)
+    results = check(SPEC, target, arguments)
+    for name in ("out", "dinput"):
+        assert (results[name].movedim(1, -1) if last else results[name]).is_contiguous()
+
+
+@on_targets(SPEC)
+@pytest.mark.parametrize("shape", ["ten-a-group", "clusters", "large-groups"])
+@pytest.mark.parametrize("last", [False, True])
+def test_a_small_spread_far_from_zero(target, shape, last):
+    arguments = call(Maker(target.device, scale=0.01), *SHAPES[shape], last, parameters=(), shift=100.0)
+    actual = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend})
+    truth = evaluate(SPEC, SPEC.reference, arguments | {"input": arguments["input"].double()})
+    assert (actual["out"] - truth["out"]).abs().max() < 1e-4
+    assert (actual["dinput"] - truth["dinput"]).abs().max() < 1e-4 * truth["dinput"].abs().max()
+
+
+@on_targets(SPEC)
+def test_a_constant_group_gives_the_bias(target):
+    arguments = call(target.maker(scale=0.0), (2, 16, 37), 2, shift=12345.0, backend=target.backend)
+    assert torch.equal(SPEC.function(**arguments), arguments["bias"][:, None].expand(2, 16, 37))
+
+
+@on_targets(SPEC)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "relu"])
+def test_saturated_activations(target, activation):
+    arguments = call(target.maker(), (2, 16, 100), 2, activation=activation)
+    check(SPEC, target, arguments | {"weight": arguments["weight"] * 300})
+
+
+@on_targets(SPEC, every_dtype=True, choose=kernel_targets)
+@pytest.mark.parametrize("activation", [None, "gelu", "relu"])
+def test_every_kernel_with_the_other_activations(target, activation):
+    for shape in ("odd", "clusters", "large-groups", "large-odd-groups"):
+        for last in (False, True):
+            check(SPEC, target, call(target.maker(), *SHAPES[shape], last, activation=activation))
+
+
+@on_targets(SPEC)
+def test_a_nan_stays_in_its_group(target):
+    arguments = call(target.maker(), (2, 16, 100), 2, last=True, activation="relu", backend=target.backend)
+    arguments["input"][1, 3, 50] = torch.nan
+    spoiled = SPEC.function(**arguments).isnan().unflatten(1, (2, 8)).float().mean((2, 3))
+    assert spoiled.tolist() == [[0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_the_module_stands_in_for_pytorchs(affine):
+    theirs, ours = torch.nn.GroupNorm(2, 6, 0.01, affine), torchweld.nn.GroupNorm(2, 6, 0.01, affine, activation="silu")
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    x = Maker().normal(3, 6, 5)
+    torch.testing.assert_close(ours(x), F.silu(theirs(x)))
+    assert "activation='silu'" in repr(ours)
+
+
+def test_the_module_without_a_bias():
+    module = torchweld.nn.GroupNorm(2, 6, bias=False)
+    module.reset_parameters()
+    assert list(module.state_dict()) == ["weight"]
