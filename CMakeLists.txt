@@ -63,7 +63,7 @@ else()
     target_compile_definitions(torchweld_ops PRIVATE TORCHWELD_LOWEST_ARCH=${lowest_arch})
 
     file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/kernels/*/sm90/*.cu)
-    file(GLOB generic_sources CONFIGURE_DEPENDS csrc/kernels/*/*.cu)
+    file(GLOB generic_sources CONFIGURE_DEPENDS csrc/kernels/*/*.cu csrc/kernels/*/sm80/*.cu)
     list(TRANSFORM TORCHWELD_ARCHS APPEND -real OUTPUT_VARIABLE generic_archs)
     add_kernels(generic_kernels "${generic_archs};${lowest_arch}-virtual" ${generic_sources})
     if(90 IN_LIST TORCHWELD_ARCHS)

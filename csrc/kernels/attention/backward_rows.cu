@@ -5,7 +5,7 @@
 #include <array>
 
 #include "kernels/attention/gradient_rows.cuh"
-#include "kernels/common/launch.cuh"
+#include "kernels/attention/steps.cuh"
 #include "kernels/common/vector.cuh"
 
 namespace torchweld::attention {
@@ -70,10 +70,7 @@ __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__
   const auto& sums = half_sums<kColumns>(params.plan, block, threadIdx.x / kHalfThreads);
   Accumulator<kColumns> gradient;
 #pragma unroll
-  for (int vector = 0; vector < kColumns / 8; ++vector) {
-    const float4 loaded = sums.vectors[vector][threadIdx.x % kHalfThreads];
-    memcpy(gradient.values + 4 * vector, &loaded, sizeof(loaded));
-  }
+  for (int vector = 0; vector < kColumns / 8; ++vector) sums.read(vector, threadIdx.x / kWarpSize % 4, gradient.values + 4 * vector);
   const int warp = threadIdx.x / kWarpSize;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

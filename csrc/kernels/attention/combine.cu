@@ -1,7 +1,6 @@
 // Joins the results of split keys, weighting each by its lse. A warp takes one query of one head, with 8 features a lane.
-#include "kernels/attention/params.h"
+#include "kernels/attention/steps.cuh"
 #include "kernels/common/fragment.cuh"
-#include "kernels/common/launch.cuh"
 #include "kernels/common/vector.cuh"
 
 namespace torchweld::attention {

@@ -14,6 +14,30 @@ constexpr int kHalfThreads = kGradQWarps / 2 * kWarpSize;
 template <int kVectors>
 struct HalfSums {
   float4 vectors[kVectors][kHalfThreads];
+
+  // These move this lane's four values of one vector of the rows from 16 * row_block. Before Hopper an atomic adds one
+  // float, so there the four lie a warp apart.
+  __device__ __forceinline__ void add(int vector, int row_block, const float* values) {
+    float4* of_warp = vectors[vector] + row_block * kWarpSize;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(of_warp + lane_index()), "f"(values[0]), "f"(values[1]),
+                 "f"(values[2]), "f"(values[3]) : "memory");
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) atomicAdd(reinterpret_cast<float*>(of_warp) + i * kWarpSize + lane_index(), values[i]);
+#endif
+  }
+
+  __device__ __forceinline__ void read(int vector, int row_block, float* values) const {
+    const float4* of_warp = vectors[vector] + row_block * kWarpSize;
+#if __CUDA_ARCH__ >= 900
+    const float4 mine = of_warp[lane_index()];
+    memcpy(values, &mine, sizeof(mine));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = reinterpret_cast<const float*>(of_warp)[i * kWarpSize + lane_index()];
+#endif
+  }
 };
 
 template <int kColumns>

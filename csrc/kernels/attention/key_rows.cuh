@@ -5,36 +5,48 @@
 
 namespace torchweld::attention {
 
-// What one item of the backward schedule covers. Its steps take the row tiles from last to first, and in each, the
-// query heads of the group in order. Every key tile thus reaches a row tile after as many steps as the one before it.
+// What one item of the backward schedule covers. Its steps take the row tiles from last to first, and in each, its
+// query heads in order. Every key tile thus reaches a row tile after as many steps as the one before it.
 struct BackwardItem {
   Work work;
-  int first_key;
+  int first_key, key_head, first_head;
   Range row_tiles;
   int contested_end;  // row tiles before this one are also seen by the previous key tile
-  Range unmasked;    // queries that see all its keys
-  int first_record;  // the RowTerms of the sequence's first row tile and the group's first head
+  Range unmasked;     // queries that see all its keys
+  int first_record;   // the RowTerms of the sequence's first row tile and `first_head`
 
   __device__ __forceinline__ BackwardItem(const BackwardParams& params, const Work& work, int tile_keys)
-      : work(work), first_key(work.tile * tile_keys) {
+      : work(work), first_key(work.tile * tile_keys), first_head(work.lane * params.plan.members) {
     const Mask mask(params.geometry.band, work.sequence);
+    key_head = first_head / params.sizes.group();
     row_tiles = row_tiles_of(mask, work.tile, tile_keys);
     contested_end = work.tile == 0 ? 0 : row_tiles_of(mask, work.tile - 1, tile_keys).end;
     unmasked = mask.queries_of_all(first_key, tile_keys);
-    first_record = params.plan.schedule.first_tile(params.plan.row_tiling, params.geometry, work.entry) * params.sizes.q_heads +
-                   work.lane * params.sizes.group();
+    first_record = params.plan.schedule.first_tile(params.plan.row_tiling, params.geometry, work.entry) * params.sizes.q_heads + first_head;
+  }
+
+  // In a deterministic backward, a key tile adds to a tile of dQ only after the one before it has. That one was drawn
+  // earlier, by a block that is running, so the wait always ends.
+  __device__ __forceinline__ void await_turn(const int* next_to_add, int row_tile) const {
+    for (int next = -1; row_tile < contested_end && next != work.tile;) {
+      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(next) : "l"(next_to_add) : "memory");
+    }
+  }
+
+  __device__ __forceinline__ void pass_turn(int* next_to_add) const {
+    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(next_to_add), "r"(work.tile + 1) : "memory");
   }
 };
 
 struct BackwardStep {
-  int row_tile, member;  // of the group of query heads
+  int row_tile, member;  // of the item's query heads
 
   __device__ __forceinline__ int first_query() const { return row_tile * kBackwardRows; }
-  __device__ __forceinline__ int head(const Sizes& sizes, const BackwardItem& item) const { return item.work.lane * sizes.group() + member; }
+  __device__ __forceinline__ int head(const BackwardItem& item) const { return item.first_head + member; }
   __device__ __forceinline__ uint32_t record(const Sizes& sizes, int first_record) const { return first_record + row_tile * sizes.q_heads + member; }
 
-  __device__ __forceinline__ void advance(int group) {
-    if (++member < group) return;
+  __device__ __forceinline__ void advance(int members) {
+    if (++member < members) return;
     member = 0;
     --row_tile;
   }
@@ -46,13 +58,13 @@ struct Weights {
   Fragment<T, kQueries> kept;  // after dropout, but for its scale
 
   // The scores are those of the keys `first_key + row_in_warp(half)` with the queries from `first_query`.
-  __device__ __forceinline__ Weights(const BackwardParams& params, const BackwardItem& item, const BackwardStep& step, bool masked,
+  __device__ __forceinline__ Weights(const BackwardParams& params, const BackwardItem& item, const BackwardStep& step, int first_query, bool masked,
                                      int first_key, Accumulator<kQueries>& scores, const float (&log2_sums)[kQueries]) {
     const Sequence& sequence = item.work.sequence;
     if constexpr (kGeneral) cap_scores(params, scores);
     if (masked) {
       const Mask mask(params.geometry.band, sequence);
-      mask_scores(scores, step.first_query(), -kInfinity, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
+      mask_scores(scores, first_query, -kInfinity, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
     }
     const float log2_unit = (kGeneral ? score_unit(params) : params.scale) * kLog2e;
     const PerColumn<kQueries> log2_sum(log2_sums);
@@ -70,7 +82,7 @@ struct Weights {
         signed_slopes_.pairs[index] = pack_pair<T>(low * slope(scores(half, slot)), high * slope(scores(half, slot + 1)));
       }
       if (params.dropout_seed) {
-        drop(params, dropout_code(params, sequence.batch, step.head(params.sizes, item), sequence.q_first + step.first_query() + first_column(),
+        drop(params, dropout_code(params, sequence.batch, step.head(item), sequence.q_first + first_query + first_column(),
                                   sequence.k_first + first_key + row_in_warp(0)));
       }
     }

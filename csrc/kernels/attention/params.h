@@ -15,7 +15,7 @@ struct Params {
   Dtype dtype;
   Sizes sizes;
   Geometry geometry;
-  SplitTensor q, k;  // k.rope has one head
+  SplitTensor q, k;  // k.rope has one head, at stride 0
   HeadTensor v;
   float scale;
   float softcap;  // 0: none
@@ -39,19 +39,14 @@ struct BackwardParams : Params {
   BackwardPlan plan;
   HeadTensor grad_out;
   const float* grad_lse;       // or null
-  SplitTensor grad_q, grad_k;  // grad_k.rope has k_heads heads, still to be summed
+  SplitTensor grad_q;
+  SplitTensor grad_k;  // these two have a head for each lane of the plan, still to be summed
   HeadTensor grad_v;
   float* deltas;  // or null: grad_out . out - grad_lse
 };
 
-// Fills the tables of a schedule, and of one more tiling if it is given, and clears the counter.
-cudaError_t launch_tables(const Geometry& geometry, const Schedule& schedule, const Tiling* other, cudaStream_t stream);
-
-// What comes before and after a backend's main kernel.
-cudaError_t launch_combine_splits(const ForwardParams& params, cudaStream_t stream);
-cudaError_t launch_prepare_rows(const BackwardParams& params, cudaStream_t stream);
-cudaError_t launch_round_grad_q(const BackwardParams& params, cudaStream_t stream);
-
+cudaError_t launch_forward_sm80(const ForwardParams& params, cudaStream_t stream);
+cudaError_t launch_backward_sm80(const BackwardParams& params, cudaStream_t stream);
 cudaError_t launch_forward_sm90(const ForwardParams& params, cudaStream_t stream);
 cudaError_t launch_backward_sm90(const BackwardParams& params, cudaStream_t stream);
 

@@ -46,6 +46,8 @@ auto with_compiled_sizes(const Sizes& sizes, const Function& function) {
 constexpr int kForwardRows = 128;
 constexpr int kBackwardRows = 64;
 
+constexpr int kBackwardKeysSm80 = 64;
+
 constexpr int backward_keys_sm90(int compiled_key_dim) { return compiled_key_dim == 256 ? 64 : 128; }
 
 // For one tile of queries of one head, in backward.
@@ -63,7 +65,8 @@ struct ForwardPlan {
 };
 
 struct BackwardPlan {
-  Schedule schedule;  // a lane is a key head
+  Schedule schedule;  // a lane is `members` query heads of one group
+  int members;
   Tiling row_tiling;
   int padded_key_dim;
   // The arrays below have an item for each row tile and query head.
@@ -73,6 +76,8 @@ struct BackwardPlan {
 };
 
 namespace planning {
+
+constexpr int64_t kCacheBytes = 8 << 20;  // of L2, for what the running blocks stream
 
 inline int narrow(int64_t count) {
   // Leaves room for every block to draw one item past the end.
@@ -89,15 +94,26 @@ inline Tiling make_tiling(const Geometry& geometry, bool of_keys, int tile_token
   return {of_keys, tile_tokens, capacity, arena.take<int>(entries + 1), arena.take<int>(capacity)};
 }
 
-inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, int64_t lanes, int64_t token_bytes, int most_blocks, Arena& arena) {
-  const int64_t kCacheBytes = int64_t{knob(tiling.of_keys ? "L2_BWD" : "L2_FWD", 8)} << 20;
-  const int items = narrow(tiling.capacity * lanes);
+// `cached_tokens` are as in Schedule. If `chained`, an item may wait for an earlier one, so none may be promised to a
+// block that has not started.
+inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, int64_t lanes, int64_t cached_tokens, bool chained, int most_blocks, Arena& arena) {
+  const int items = narrow(tiling.capacity * lanes), blocks = std::min(items, most_blocks), dealt = chained ? 0 : blocks;
   return {.tiling = tiling,
           .sequences = geometry.is_uniform() ? nullptr : arena.take<Sequence>(geometry.entries()),
           .lanes = static_cast<int>(lanes),
-          .cached_tokens = static_cast<int>(kCacheBytes / std::max<int64_t>(1, token_bytes)),
-          .blocks = std::min(items, most_blocks),
-          .counter = items > most_blocks ? arena.take<int>(1) : nullptr};
+          .cached_tokens = static_cast<int>(std::min<int64_t>(cached_tokens, Band::kOpen)),
+          .blocks = blocks,
+          .dealt = dealt,
+          .counter = items > dealt ? arena.take<int>(1) : nullptr};
+}
+
+// An item that takes all heads of a group sums their dK and dV for free. But fewer are better while items are too few
+// to fill the GPU, or so long that blocks drift too far apart to share queries in L2.
+inline int choose_members(int group, int64_t items_of_groups, int64_t item_bytes, int blocks) {
+  const int64_t kMostItemBytes = int64_t{knob("ITEM_MB", 24)} << 20;
+  int members = group;
+  while (members > 1 && (group % members != 0 || members * item_bytes > kMostItemBytes || items_of_groups * group < int64_t{2} * blocks * members)) --members;
+  return members;
 }
 
 // Heads share tiles when that makes markedly fewer of them, as for the few queries of generation.
@@ -137,9 +153,9 @@ inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, in
   const int64_t items = sequences * ceil_div(queries, tile_tokens) * bundles;
   plan.splits = 4 * queries > keys && 2 * items > most_blocks ? 1 : planning::choose_splits(items, keys, most_blocks);
 
-  const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) * plan.bundle / (sizes.group() * plan.splits);
+  const int64_t cached_tokens = planning::kCacheBytes / (2 * (sizes.key_dim + sizes.value_dim)) * sizes.group() / plan.bundle * plan.splits;
   plan.schedule = planning::make_schedule(geometry, planning::make_tiling(geometry, false, tile_tokens, arena),
-                                          int64_t{bundles} * plan.splits, token_bytes, most_blocks, arena);
+                                          int64_t{bundles} * plan.splits, cached_tokens, false, most_blocks, arena);
   if (plan.splits > 1) {
     const int64_t token_stride = int64_t{sizes.q_heads} * sizes.value_dim, tokens = int64_t{plan.splits} * geometry.batch * geometry.q_tokens;
     plan.partial_out = {arena.take<uint16_t>(tokens * token_stride), geometry.q_tokens * token_stride, token_stride, sizes.value_dim};
@@ -151,9 +167,17 @@ inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, in
 inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, int tile_keys, bool deterministic, int most_blocks, Arena& arena) {
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
-  const int64_t token_bytes = int64_t{sizes.group()} * (2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim);
-  plan.schedule = planning::make_schedule(geometry, planning::make_tiling(geometry, true, tile_keys, arena), sizes.k_heads,
-                                          token_bytes, most_blocks, arena);
+  const Tiling key_tiling = planning::make_tiling(geometry, true, tile_keys, arena);
+  const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim;
+  const int64_t queries = std::min(ceil_div(int64_t{geometry.batch} * geometry.q_tokens, std::max(1, geometry.sequences())),
+                                   int64_t{geometry.band.left} + geometry.band.right + tile_keys);
+  plan.members = planning::choose_members(sizes.group(), int64_t{key_tiling.capacity} * sizes.k_heads, queries * token_bytes, most_blocks);
+
+  // In a fixed order, a key tile trails the one before it by a few steps. With this many lanes running at once, it is
+  // drawn about that much later, and does not hold an SM while it waits.
+  const int kTrailingSteps = knob("TRAIL", 4);
+  const int64_t cached_tokens = deterministic ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : planning::kCacheBytes / token_bytes;
+  plan.schedule = planning::make_schedule(geometry, key_tiling, sizes.q_heads / plan.members, cached_tokens / plan.members, deterministic, most_blocks, arena);
   const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
   plan.row_terms = arena.take<RowTerms>(row_tiles);
   plan.grad_q_sums = arena.take<float>(row_tiles * kBackwardRows * plan.padded_key_dim);

@@ -29,7 +29,7 @@ class QueryRows {
   template <int kKeys>
   __device__ __forceinline__ void absorb(Accumulator<kKeys>& scores, int first_key) {
     if constexpr (kGeneral) cap_scores(params_, scores);
-    if (first_key < item_.unmasked.begin || first_key + kKeys > item_.unmasked.end) {
+    if (!item_.unmasked.covers(first_key, kKeys)) {
       mask_scores(scores, first_key, -kInfinity, [&](int half) { return visible_[half]; });
     }
     softmax_.absorb(scores, unit() * kLog2e);

@@ -30,7 +30,8 @@ struct Schedule {
   int lanes;
   int cached_tokens;  // the tokens of the other side, summed over lanes, that may be in use at once and stay in L2
   int blocks;
-  int* counter;  // how many items beyond each block's first have been taken; null if there are none
+  int dealt;     // items that go to the blocks by their index: one each, or none if items may wait for earlier ones
+  int* counter;  // how many more have been drawn; null if there are none
 
   TORCHWELD_HOST_DEVICE static Sequence whole_entry(const Geometry& geometry, int batch) {
     return {batch, 0, geometry.q_tokens, 0, geometry.k_tokens};
@@ -68,6 +69,15 @@ struct Schedule {
     if (!sequences) work.entry = work.sequence.batch = lane / lanes;
     return work;
   }
+
+#ifdef __CUDACC__
+  // A block's next item. One of its threads calls.
+  __device__ __forceinline__ Work draw(const Geometry& geometry, bool is_first) const {
+    const bool is_dealt = is_first && dealt > 0;
+    if (!is_dealt && !counter) return {.entry = -1};
+    return at(geometry, is_dealt ? blockIdx.x : dealt + atomicAdd(counter, 1));
+  }
+#endif
 };
 
 }  // namespace torchweld::attention

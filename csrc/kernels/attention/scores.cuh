@@ -81,6 +81,8 @@ struct RunningSoftmax {
 
   template <int kColumns>
   __device__ __forceinline__ void rescale_output(Accumulator<kColumns>& out) const {
+    // After the first tiles, a new maximum is rare.
+    if (__all_sync(kWholeWarp, rescale[0] == 1 && rescale[1] == 1)) return;
     out.for_each([&](float& value, int half, int) { value *= rescale[half]; });
   }
 };

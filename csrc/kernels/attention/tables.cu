@@ -2,8 +2,7 @@
 // new ones. One block of 1024 threads takes an entry a thread.
 #include <cassert>
 
-#include "kernels/attention/params.h"
-#include "kernels/common/launch.cuh"
+#include "kernels/attention/steps.cuh"
 #include "kernels/common/reduce.cuh"
 
 namespace torchweld::attention {
@@ -52,8 +51,7 @@ __global__ void __launch_bounds__(kThreads) make_tables(const Geometry geometry,
 }  // namespace
 
 cudaError_t launch_tables(const Geometry& geometry, const Schedule& schedule, const Tiling* other, cudaStream_t stream) {
-  if (schedule.sequences) return launch(make_tables, {1, kThreads}, stream, geometry, schedule, other ? *other : Tiling{});
-  return schedule.counter && !other ? cudaMemsetAsync(schedule.counter, 0, sizeof(int), stream) : cudaSuccess;
+  return launch(make_tables, {1, kThreads}, stream, geometry, schedule, other ? *other : Tiling{});
 }
 
 }  // namespace torchweld::attention

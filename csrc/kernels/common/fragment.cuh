@@ -112,9 +112,16 @@ __device__ __forceinline__ auto load_fragment(const AnyTile& tile, int first) {
   return fragment;
 }
 
-// Hopper and later.
 template <bool kTransposed = false, class T, int kColumns, class AnyTile>
 __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& fragment, AnyTile& tile, int first) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+  static_assert(!kTransposed, "a transposed store needs stmatrix");
+#pragma unroll
+  for (int index = 0; index < kColumns / 4; ++index) {
+    const uint32_t offset = AnyTile::offset(first + row_in_warp(index % 2), index / 2 * 8);
+    reinterpret_cast<uint32_t*>(tile.pieces)[offset / 4 + lane_index() % kQuad] = fragment.pairs[index];
+  }
+#else
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
     const uint32_t* pairs = fragment.pairs + 4 * step;
@@ -127,6 +134,28 @@ __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& frag
                    "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
     }
   }
+#endif
+}
+
+// Pass a fragment from one group of warps to another that holds the same rows, through `slots[...][thread in group]`.
+template <class T, int kColumns, int kThreads>
+__device__ __forceinline__ void hand_over(const Fragment<T, kColumns>& fragment, uint4 (&slots)[kColumns / 16][kThreads]) {
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    const uint32_t* pairs = fragment.pairs + 4 * step;
+    slots[step][threadIdx.x % kThreads] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+}
+
+template <class AnyFragment, int kThreads>
+__device__ __forceinline__ AnyFragment take_over(const uint4 (&slots)[AnyFragment::kDepth / 16][kThreads]) {
+  AnyFragment fragment;
+#pragma unroll
+  for (int step = 0; step < AnyFragment::kDepth / 16; ++step) {
+    const uint4 pairs = slots[step][threadIdx.x % kThreads];
+    memcpy(fragment.pairs + 4 * step, &pairs, sizeof(pairs));
+  }
+  return fragment;
 }
 
 // Rounds one of this thread's rows, times `factor`, and calls `write(column, piece)` with 16 adjacent bytes at a time.

@@ -15,6 +15,16 @@ namespace torchweld {
 using bfloat16 = __nv_bfloat16;
 using float16 = __half;
 
+template <class T>
+struct PtxType {
+  static constexpr char kName[] = "f16";
+};
+
+template <>
+struct PtxType<bfloat16> {
+  static constexpr char kName[] = "bf16";
+};
+
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();

@@ -40,25 +40,23 @@ class Column {
   __device__ __forceinline__ void start_loading() const {
     if constexpr (kLoadSize > 1) {
 #pragma unroll 1
-    for (int load = 0; load < (kKept ? loads_ : kRingSlots); ++load) fetch(load, load);
+    for (int load = 0; load < kRingSlots; ++load) fetch(load);
 }
   }
 
   // Calls `use(offset, x, grad_out)` with the Floats of each vector and each unaligned element. Forward gets x twice.
-  template <class Use>
+  template <bool kFirstWalk, class Use>
   __device__ __forceinline__ void for_each(const Use& use) const {
     if constexpr (kLoadSize == 1) {
       stream<8>(
           0, loads_, 1, [&](int load) { return element_at(first_ + load * step_); },
           [&](int load, const Elements& elements) { use(first_ + load * step_, elements.x.unpack(), elements.grad_out.unpack()); });
     } else {
-      if constexpr (kKept) wait_for_copies<0>();
 #pragma unroll(kChannels == 1 ? 2 : 1)
       for (int load = 0; load < loads_; ++load) {
-        if constexpr (!kKept) wait_for_copies<kRingSlots - 1>();
-        const int place = kKept ? load : load & (kRingSlots - 1);
-        use(first_ + load * step_, Vector<T>{*slot(place, 0)}.unpack(), Vector<T>{*slot(place, kInputs - 1)}.unpack());
-        if constexpr (!kKept) fetch(load + kRingSlots, place);
+        if constexpr (kFirstWalk) wait_for_copies<kRingSlots - 1>();
+        use(first_ + load * step_, Vector<T>{*slot(load, 0)}.unpack(), Vector<T>{*slot(load, kInputs - 1)}.unpack());
+        if constexpr (kFirstWalk) fetch(load + kRingSlots);
       }
     }
     if constexpr (kLayout == Layout::kPixelVectors) {
@@ -84,12 +82,12 @@ class Column {
 
   __device__ __forceinline__ Peeled<T> peeled() const { return {input(0) + start_, pixels_}; }
 
-  __device__ __forceinline__ uint4* slot(int load, int which) const { return stash_ + (load * kInputs + which) * blockDim.x; }
+  __device__ __forceinline__ uint4* slot(int load, int which) const { return stash_ + ((kKept ? load : load & (kRingSlots - 1)) * kInputs + which) * blockDim.x; }
 
-  __device__ __forceinline__ void fetch(int load, int place) const {
+  __device__ __forceinline__ void fetch(int load) const {
     if (load < loads_) {
 #pragma unroll
-      for (int which = 0; which < kInputs; ++which) copy_async(shared_address(slot(place, which)), input(which) + first_ + load * step_);
+      for (int which = 0; which < kInputs; ++which) copy_async(shared_address(slot(load, which)), input(which) + first_ + load * step_);
     }
     commit_copies();
   }

@@ -67,7 +67,7 @@ class TileWorker {
     share_terms(terms, [&](int channel) { return Pass::summing_terms(shared.channels[channel] = describe(channel)); });
 
     Pair<float> sums[kChannels] = {};
-    column_.for_each([&]<int kSize>(int64_t, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
+    column_.template for_each<true>([&]<int kSize>(int64_t, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) sums[i % kChannels] = sums[i % kChannels] + Pass::summands(terms[i % kChannels], x[i], grad_out[i]);
     });
@@ -94,7 +94,7 @@ class TileWorker {
     using T = typename Pass::T;
     Terms terms[kChannels];
     share_terms(terms, terms_of);
-    column_.for_each([&]<int kSize>(int64_t offset, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
+    column_.template for_each<!kKept>([&]<int kSize>(int64_t offset, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
       Floats<kSize> result;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) result[i] = Pass::map(terms[i % kChannels], x[i], grad_out[i]);

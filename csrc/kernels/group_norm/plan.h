@@ -60,6 +60,8 @@ struct Hardware {
 
 namespace planning {
 
+constexpr int kLineBytes = 128;  // a warp that straddles cache lines moves half as much again
+
 inline int vector_size(const Sizes& sizes) { return 16 / size_of(sizes.dtype); }
 
 inline Layout layout_of(const Sizes& sizes) {
@@ -76,7 +78,7 @@ inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int threa
   Plan plan{.layout = layout_of(sizes), .column_channels = column_channels(sizes), .tile_channels = tile_channels};
   const int pixels_per_load = plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1;
   plan.channel_tiles = ceil_div(sizes.channels, tile_channels);
-  plan.tile_pixels = round_up(ceil_div(sizes.pixels, splits), pixels_per_load);
+  plan.tile_pixels = round_up(ceil_div(sizes.pixels, splits), splits == 1 || sizes.channels_last ? pixels_per_load : kLineBytes / size_of(sizes.dtype));
   plan.splits = ceil_div(sizes.pixels, plan.tile_pixels);
   plan.lanes = std::clamp(thread_goal / plan.columns(), 1, plan.tile_pixels / pixels_per_load);
   // The lanes of a channel are neighbours there, and add their sums by shuffles.
@@ -86,7 +88,7 @@ inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int threa
 }
 
 inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  const int kSmallTileBytes = knob("GN_SMALL", 16) * 1024, kGoodTileBytes = knob("GN_GOOD", 48) * 1024;
+  const int kSmallTileBytes = knob("GN_SMALL", 16) * 1024, kGoodTileBytes = knob("GN_GOOD", 90) * 1024;
   const int element_bytes = size_of(sizes.dtype);
   const int64_t channel_bytes = int64_t{sizes.pixels} * element_bytes * inputs;
   // With channels innermost, a tile's part of a pixel should fill whole 32-byte sectors.
@@ -108,7 +110,7 @@ inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware&
   const int most_bytes = std::min(113 * 1024, hardware.shared_bytes);
   if (bytes > int64_t{splits} * most_bytes) return std::nullopt;
 
-  Plan plan = arrange(sizes, tile_channels, splits, knob("GN_FTHREADS", 320));
+  Plan plan = arrange(sizes, tile_channels, splits, knob("GN_FTHREADS", 256));
   plan.fused = true;
   if (plan.layout != Layout::kChannelScalars) {
     const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
@@ -118,13 +120,13 @@ inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware&
 }
 
 inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  const int kThreads = knob("GN_THREADS", 256), kLeastTileBytes = 16 * 1024, kMostTileBytes = knob("GN_TILE", 512) * 1024;
+  const int kThreads = knob("GN_THREADS", 256), kLeastTileBytes = 16 * 1024, kMostTileBytes = knob("GN_TILE", 128) * 1024;
   const int64_t element_bytes = size_of(sizes.dtype) * inputs;
   const int64_t total_bytes = sizes.batch * sizes.channels * sizes.pixels * element_bytes;
   const int64_t tile_bytes = std::clamp<int64_t>(total_bytes / (knob("GN_WAVES", 8) * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
 
   const int all_columns = sizes.channels / column_channels(sizes);
-  const int64_t most_columns = sizes.channels_last ? (layout_of(sizes) == Layout::kChannelVectors ? knob("GN_COLS", 16) : 128)
+  const int64_t most_columns = sizes.channels_last ? (layout_of(sizes) == Layout::kChannelVectors ? (all_columns % 16 == 8 ? 8 : 16) : 128)
                                                    : std::clamp<int64_t>(tile_bytes / (sizes.pixels * element_bytes), 1, kThreads / 2);
   const int columns = ceil_div(all_columns, static_cast<int>(ceil_div(all_columns, most_columns)));
   const int tile_channels = columns * column_channels(sizes);

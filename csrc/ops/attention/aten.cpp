@@ -155,6 +155,17 @@ Tensor joined_keys(const Call& call, const Part& part) {
 
 Tensor finite_or_zero(const Tensor& logarithms) { return logarithms.masked_fill(logarithms.isneginf(), 0); }
 
+// Each row's grad_out . out. Summing it from the weights cancels exactly where it should, and does not see the rounding
+// of `out`. That needs all of the row's weights, which a ring of ranks that hands over a merged `lse` does not have.
+Tensor mean_gradient(const BackwardCall& backward, const Block& block, const Tensor& weights, const Tensor& grad_weights, const Tensor& grad_out) {
+  const OptionalTensor& sink = backward.forward.sink;
+  const Tensor total = weights.sum(3, true);
+  if (is_given(sink)) total.add_((sink->reshape({-1, 1, 1}) - finite_or_zero(block.rows_of(backward.lse))).exp_());
+  const double rounding = weights.scalar_type() == at::kDouble ? 1e-13 : 1e-5;
+  return at::where((total - 1).abs_() < rounding, at::linalg_vecdot(weights, grad_weights).unsqueeze(3) / total,
+                   (grad_out * block.queries_of(backward.out)).sum(3, true));
+}
+
 }  // namespace
 
 Results aten_forward(const Call& call) {
@@ -196,9 +207,6 @@ Gradients aten_backward(const BackwardCall& backward) {
     const Tensor k_sums = at::zeros_like(k), v_sums = at::zeros_like(v);
     for_each_seeing_block(call, part, [&](const Block& block) {
       const Tensor queries = block.scaled_queries(), grad_out = joined(block.queries_of(backward.grad_out), Tensor());
-      const Tensor delta = block.rows_of(deltas);
-      delta.add_((grad_out * block.queries_of(backward.out)).sum(3, true)).masked_fill_(block.rows_of(unreached), 0);
-
       const Tensor weights = block.capped_scores(queries, k);
       const Tensor cap_slopes = call.softcap ? 1 - (weights / *call.softcap).square_() : Tensor();
       block.hide_masked(weights);
@@ -206,7 +214,8 @@ Gradients aten_backward(const BackwardCall& backward) {
       const Tensor factors = call.dropout_p > 0 ? block.dropout_factors() : Tensor();
       const Tensor grad_scores = block.times(grad_out, block.within(v).mT());
       if (factors.defined()) grad_scores.mul_(factors);
-      grad_scores.sub_(delta).mul_(weights);
+      const Tensor delta = block.rows_of(deltas).add_(mean_gradient(backward, block, weights, grad_scores, grad_out));
+      grad_scores.sub_(delta.masked_fill_(block.rows_of(unreached), 0)).mul_(weights);
       if (call.softcap) grad_scores.mul_(cap_slopes);
 
       block.within(v_sums).add_(block.summed_over_queries(factors.defined() ? weights * factors : weights, grad_out));

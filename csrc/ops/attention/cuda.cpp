@@ -54,6 +54,7 @@ struct Inputs {
               .dropout_seed = is_given(call.dropout_seed) ? call.dropout_seed->data_ptr<int64_t>() : nullptr,
               .out = head_tensor(out),
               .lse = lse.data_ptr<float>()};
+    params.k.rope.head_stride = 0;
   }
 };
 
@@ -69,7 +70,7 @@ Results cuda_forward(const Call& call) {
       out, [&](Arena& arena) { return plan_forward(params.geometry, params.sizes, cuda.gpu().multiprocessors, arena); });
   const Tensor sink = is_given(call.sink) ? call.sink->to(at::kFloat).contiguous() : Tensor();
   const Tensor row_maxima = call.return_max_logit ? at::empty({plan.splits * lse.size(0), lse.size(1), lse.size(2)}, lse.options()) : Tensor();
-  cuda.launch(TORCHWELD_SM90(launch_forward_sm90), {params, plan, floats_or_null(sink), floats_or_null(row_maxima)});
+  cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_forward_sm90) : launch_forward_sm80, {params, plan, floats_or_null(sink), floats_or_null(row_maxima)});
   if (call.return_max_logit) at::amax_out(max_logit, row_maxima.transpose(0, 1), {1, 2});
   return {out, lse, max_logit};
 }
@@ -86,31 +87,38 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Inputs inputs(call, out, lse);
   const Params& params = inputs.params;
   const bool deterministic = call.deterministic || at::globalContext().deterministicAlgorithms();
+  const int tile_keys = backend == Backend::kSm90 ? backward_keys_sm90(compiled_sizes(params.sizes.key_dim, params.sizes.value_dim).key_dim) : kBackwardKeysSm80;
   const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
-    return plan_backward(params.geometry, params.sizes, backward_keys_sm90(compiled_sizes(params.sizes.key_dim, params.sizes.value_dim).key_dim), deterministic, cuda.gpu().multiprocessors, arena);
+    return plan_backward(params.geometry, params.sizes, tile_keys, deterministic, cuda.gpu().multiprocessors, arena);
   });
 
-  const bool in_place = reads_rope_in_place(call), joined = call.has_rope() && !in_place;
-  const Tensor q_result = joined ? at::empty(inputs.q.sizes(), out.options()) : grad_q;
-  const Tensor k_result = joined ? at::empty(inputs.k.sizes(), out.options()) : grad_k;
-  const Tensor k_rope_of_heads = in_place ? at::empty({call.k.size(0), call.k.size(1), call.k.size(2), call.k_rope->size(3)}, out.options()) : Tensor();
+  // The kernels write a gradient of k and v for each lane, and with the features that they read.
+  const int64_t lanes = plan.schedule.lanes;
+  const auto room_for = [](const Tensor& gradient, const Tensor& as_read, int64_t heads) {
+    if (!as_read.defined()) return Tensor();
+    const std::array<int64_t, 4> shape = {as_read.size(0), as_read.size(1), heads, as_read.size(3)};
+    return gradient.sizes().equals(shape) ? gradient : at::empty(shape, gradient.options());
+  };
+  const Tensor q_result = room_for(grad_q, inputs.q, call.q.size(2)), q_rope_result = room_for(grad_q_rope, inputs.q_rope, call.q.size(2));
+  const Tensor k_result = room_for(grad_k, inputs.k, lanes), k_rope_result = room_for(grad_k_rope, inputs.k_rope, lanes);
+  const Tensor v_result = room_for(grad_v, inputs.v, lanes);
   const Tensor deltas = is_given(call.sink) ? at::empty_like(lse) : Tensor();
-  cuda.launch(TORCHWELD_SM90(launch_backward_sm90), {params,
-                                                    plan,
-                                                    head_tensor(grad_out),
-                                                    floats_or_null(grad_lse),
-                                                    {head_tensor(q_result), in_place ? head_tensor(grad_q_rope) : HeadTensor{}},
-                                                    {head_tensor(k_result), head_tensor_or_null(k_rope_of_heads)},
-                                                    head_tensor(grad_v),
-                                                    floats_or_null(deltas)});
+  cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_backward_sm90) : launch_backward_sm80,
+              {params, plan, head_tensor(grad_out), floats_or_null(grad_lse),
+               {head_tensor(q_result), head_tensor_or_null(q_rope_result)},
+               {head_tensor(k_result), head_tensor_or_null(k_rope_result)},
+               head_tensor(v_result), floats_or_null(deltas)});
 
-  const int64_t main_dim = call.q.size(3);
-  if (joined) {
-    grad_q.copy_(q_result.slice(3, 0, main_dim));
-    grad_k.copy_(k_result.slice(3, 0, main_dim));
-    grad_q_rope.copy_(q_result.slice(3, main_dim));
-  }
-  if (call.has_rope()) at::sum_out(grad_k_rope, joined ? k_result.slice(3, main_dim) : k_rope_of_heads, 2, /*keepdim=*/true);
+  const auto collect = [](Tensor gradient, const Tensor& result, int64_t first_feature) {
+    if (gradient.numel() == 0 || gradient.is_same(result)) return;
+    at::sum_out(gradient, result.narrow(3, first_feature, gradient.size(3)).unflatten(2, {gradient.size(2), -1}), 3);
+  };
+  const bool in_place = reads_rope_in_place(call);
+  collect(grad_q, q_result, 0);
+  collect(grad_k, k_result, 0);
+  collect(grad_v, v_result, 0);
+  collect(grad_q_rope, in_place ? q_rope_result : q_result, in_place ? 0 : call.q.size(3));
+  collect(grad_k_rope, in_place ? k_rope_result : k_result, in_place ? 0 : call.q.size(3));
   if (is_given(call.sink)) grad_sink.copy_(backward.sink_gradient(deltas));
   return {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink};
 }

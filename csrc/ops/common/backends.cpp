@@ -35,7 +35,7 @@ std::string head_sizes(const Problem& problem) {
   return std::to_string(problem.key_dim) + "/" + std::to_string(problem.value_dim);
 }
 
-Refusal attention_sm90(const Problem& problem) {
+Refusal attention_kernels(const Problem& problem) {
   if (auto refusal = unless_16_bit(problem)) return refusal;
   const auto fits = [](int64_t size, int most) { return size > 0 && size <= most && size % 8 == 0; };
   if (!fits(problem.key_dim, 256) || !fits(problem.value_dim, 256)) {
@@ -92,12 +92,20 @@ Backend select_by_name(const OpEntry& entry, const Problem& problem, const Targe
                               "\"aten\", but got " + quoted(name));
 }
 
-std::string fallback_warning(const OpEntry& entry, const std::vector<Rejection>& rejected) {
-  std::string text = "torchweld." + std::string(entry.name) + " is running on the slow \"aten\" backend.";
-  for (const auto& [backend, reason] : rejected) {
+bool leaves_speed_unused(const OpEntry& entry, const Problem& problem, int capability, Backend backend) {
+  if (backend == Backend::kAten) return size_of(problem.dtype) <= 2;
+  // mma.sync reaches the full rate of the tensor cores everywhere else.
+  const bool is_matrix_op = !entry.autocast_operands.empty();
+  return backend == Backend::kSm80 && is_matrix_op && (capability / 10 == 9 || capability / 10 == 10);
+}
+
+std::string fallback_warning(const OpEntry& entry, const Selection& selection) {
+  const std::string name = quoted(name_of(selection.backend));
+  std::string text = "torchweld." + std::string(entry.name) + " is running on the " + name + " backend, which leaves much of this GPU's speed unused.";
+  for (const auto& [backend, reason] : selection.rejected) {
     text += " " + quoted(name_of(backend)) + " was passed over: " + reason + ".";
   }
-  return text + " " + std::string(entry.alternative) + " should be faster here. Pass backend=\"aten\" to silence this.";
+  return text + " " + std::string(entry.alternative) + " should be faster here. Pass backend=" + name + " to silence this.";
 }
 
 }  // namespace
@@ -105,15 +113,15 @@ std::string fallback_warning(const OpEntry& entry, const std::vector<Rejection>&
 const std::vector<OpEntry>& op_table() {
   static const std::vector<OpEntry> table = {
       {.name = "attention",
-       .kernels = {{Backend::kSm90, attention_sm90}},
+       .kernels = {{Backend::kSm90, attention_kernels}, {Backend::kSm80, attention_kernels}},
        .alternative = "torch.nn.functional.scaled_dot_product_attention",
        .autocast_operands = {"q", "k", "v"}},
       {.name = "mla_attention",
-       .kernels = {{Backend::kSm90, attention_sm90}},
+       .kernels = {{Backend::kSm90, attention_kernels}, {Backend::kSm80, attention_kernels}},
        .alternative = "torch.nn.functional.scaled_dot_product_attention",
        .autocast_operands = {"q_nope", "q_rope", "k_nope", "k_rope", "v"}},
       {.name = "neighborhood_attention",
-       .kernels = {{Backend::kSm90, attention_sm90}},
+       .kernels = {{Backend::kSm90, attention_kernels}, {Backend::kSm80, attention_kernels}},
        .alternative = "torch.nn.attention.flex_attention",
        .autocast_operands = {"q", "k", "v"}},
       {.name = "gated_delta_rule",
@@ -150,11 +158,13 @@ Selection select(const Problem& problem, const Target& target, std::string_view 
     Refusal refusal = refuse(candidate, problem, target);
     if (!refusal) {
       selection.backend = candidate.backend;
-      return selection;
+      break;
     }
     selection.rejected.push_back({candidate.backend, std::move(*refusal)});
   }
-  if (target.capability && size_of(problem.dtype) <= 2) selection.warning = fallback_warning(entry, selection.rejected);
+  if (target.capability && leaves_speed_unused(entry, problem, *target.capability, selection.backend)) {
+ selection.warning = fallback_warning(entry, selection);
+}
   return selection;
 }
 

@@ -21,6 +21,9 @@ def attention(
     max_seqlen_k: int | None = None,
     seqused_k: Tensor | None = None,
     leftpad_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     return_max_logit: bool = False,
@@ -46,6 +49,9 @@ def attention(
         max_seqlen_k: Likewise.
         seqused_k: ``[B]``, each row's own ``Sk`` in a padded batch.
         leftpad_k: ``[B]``, each row's first key.
+        q_descale: ``[B, Hk]`` float32 factors of a ``float8_e4m3fn`` ``q``. FP8 gives bfloat16 and no gradient.
+        k_descale: The same for ``k``.
+        v_descale: The same for ``v``.
         deterministic: Make the gradient of ``q`` repeat bit for bit, as everything else does.
         return_lse: Also return each softmax's log-sum, ``[B, Hq, Sq]`` or ``[Hq, Tq]``. It is differentiable.
         return_max_logit: Also return each head's largest visible score, ``[Hq]``.
@@ -70,6 +76,9 @@ def attention(
         max_seqlen_k=max_seqlen_k,
         seqused_k=seqused_k,
         leftpad_k=leftpad_k,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
         deterministic=deterministic,
         return_lse=return_lse,
         return_max_logit=return_max_logit,
@@ -97,6 +106,9 @@ def mla_attention(
     max_seqlen_k: int | None = None,
     seqused_k: Tensor | None = None,
     leftpad_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     return_max_logit: bool = False,
@@ -124,6 +136,9 @@ def mla_attention(
         max_seqlen_k=max_seqlen_k,
         seqused_k=seqused_k,
         leftpad_k=leftpad_k,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
         deterministic=deterministic,
         return_lse=return_lse,
         return_max_logit=return_max_logit,

@@ -26,7 +26,10 @@ def attention(
     return_max_logit: bool = False,
     dropout_mask: Tensor | None = None,
 ) -> Any:
-    """See `torchweld.attention`. ``dropout_mask``, true for each weight to keep, replaces the random draw."""
+    """See `torchweld.attention`. ``dropout_mask``, true for each weight to keep, replaces the random draw.
+
+    It takes no FP8: dequantise first.
+    """
     queries = torch.arange(q.shape[-3], device=q.device)[:, None]
     keys = torch.arange(k.shape[-3], device=q.device)
     sinks = None if sink is None else sink[:, None, None].expand(-1, len(queries), 1)

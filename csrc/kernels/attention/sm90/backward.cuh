@@ -11,7 +11,7 @@
 
 namespace torchweld::attention {
 
-template <class T, int kKeyDim, int kValueDim, bool kGeneral, int kVariant = 0>
+template <class T, int kKeyDim, int kValueDim, bool kGeneral>
 class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
   using Block = BackwardBlock<T, kKeyDim, kValueDim>;
   using Block::params_, Block::shared_, Block::turn_;
@@ -23,7 +23,7 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
 
  private:
   // Whether there are registers to keep two products in flight at every point.
-  static constexpr bool kRoomy = kKeyDim <= 128 && !kGeneral && !(kVariant & 1);
+  static constexpr bool kRoomy = kKeyDim <= 128 && !kGeneral;
 
   __device__ __forceinline__ void compute(const typename Block::Item& item) {
     const int first_row = this->warpgroup_ * kWarpgroupRows;
@@ -39,7 +39,7 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
       if constexpr (kRoomy) start_grad_weights();
       finish<kRoomy>(scores);
 
-      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, masked, item.first_key + first_row + warp_row(), scores,
+      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked, item.first_key + first_row + warp_row(), scores,
                                                         shared_.row_terms[stage].log2_sum);
       if constexpr (!kRoomy && !kGeneral) start_grad_weights();
       multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[stage]));
@@ -51,7 +51,7 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
 
       const auto grad_scores = score_gradients<kGeneral>(params_, weights.slopes(), grad_weights, shared_.row_terms[stage].delta);
       typename Block::GradQ grad_q;
-      if constexpr (kRoomy && !kFirst && !(kVariant & 2)) {
+      if constexpr (kRoomy && !kFirst) {
         this->publish_grad_scores(grad_scores, first_row);
         finish(grad_v);
         shared_.grad_out_ring.release(turn_);
@@ -62,21 +62,14 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
         finish(grad_k);
         shared_.q_ring.release(turn_);
       } else {
-        if constexpr (!(kVariant & 4)) this->publish_grad_scores(grad_scores, first_row);
         multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
-        if constexpr (kVariant & 4) this->publish_grad_scores(grad_scores, first_row);
+        this->publish_grad_scores(grad_scores, first_row);
         finish<1>(grad_v);
         shared_.grad_out_ring.release(turn_);
-        if constexpr (kRoomy && !kFirst) {
-          this->start_grad_q(grad_q);
-          finish<1>(grad_k);
-          shared_.q_ring.release(turn_);
-        } else {
-          finish(grad_k);
-          shared_.q_ring.release(turn_);
-          if constexpr (!kFirst) this->start_grad_q(grad_q);
-        }
+        finish(grad_k);
+        shared_.q_ring.release(turn_);
         if constexpr (!kFirst) {
+          this->start_grad_q(grad_q);
           finish(grad_q);
           add_previous(grad_q);
         }
@@ -91,7 +84,6 @@ template <class T, int kDim, bool kGeneral>
 class WideBackward : public BackwardBlock<T, kDim, kDim> {
   using Block = BackwardBlock<T, kDim, kDim>;
   using Block::params_, Block::shared_, Block::turn_;
-  using Slopes = Fragment<T, kBackwardRows>;
 
  public:
   __device__ __forceinline__ WideBackward(const BackwardParams& params, const Maps& maps) : Block(params) {
@@ -105,11 +97,6 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
   }
 
  private:
-  // Both warpgroups hold a tile alike, so each thread hands its registers to its twin.
-  __device__ __forceinline__ float4& handed_over(int vector) const {
-    return shared_.staged[shared_.weight_ring.stage(turn_)].vectors[vector][thread_in_warpgroup()];
-  }
-
   // Ends a step whose product into `gradient` is in flight. Its dQ is added while that finishes.
   template <bool kFirst, class AddPrevious>
   __device__ __forceinline__ void end_step(Accumulator<kDim>& gradient, Ring<Block::kStages>& still_read, const AddPrevious& add_previous) {
@@ -130,15 +117,11 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
       Accumulator<kBackwardRows> scores;
       multiply<T>(scores, rows(shared_.k), rows(shared_.q[stage]));
       finish(scores);
-      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, masked, item.first_key + warp_row(), scores,
+      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked, item.first_key + warp_row(), scores,
                                                         shared_.row_terms[stage].log2_sum);
       shared_.q_ring.release(turn_);
       Barrier& filled = shared_.weight_ring.acquire(turn_);
-#pragma unroll
-      for (int vector = 0; vector < sizeof(Slopes) / 16; ++vector) {
-        const uint32_t* pairs = weights.slopes().pairs + 4 * vector;
-        reinterpret_cast<uint4&>(handed_over(vector)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      }
+      hand_over(weights.slopes(), shared_.weights[shared_.weight_ring.stage(turn_)]);
       filled.arrive_as_warp();
       multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[shared_.grad_out_ring.wait(turn_)]));
       end_step<kFirst>(grad_v, shared_.grad_out_ring, add_previous);
@@ -155,13 +138,7 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
       finish(grad_weights);
       shared_.grad_out_ring.release(turn_);
       shared_.q_ring.wait(turn_);
-      shared_.weight_ring.wait(turn_);
-      Slopes slopes;
-#pragma unroll
-      for (int vector = 0; vector < sizeof(Slopes) / 16; ++vector) {
-        const uint4 pairs = reinterpret_cast<const uint4&>(handed_over(vector));
-        memcpy(slopes.pairs + 4 * vector, &pairs, sizeof(pairs));
-      }
+      const auto slopes = take_over<Fragment<T, kBackwardRows>>(shared_.weights[shared_.weight_ring.wait(turn_)]);
       const auto grad_scores = score_gradients<kGeneral>(params_, slopes, grad_weights, shared_.row_terms[stage].delta);
       shared_.weight_ring.release(turn_);
       this->publish_grad_scores(grad_scores, 0);
@@ -179,22 +156,14 @@ __global__ void __launch_bounds__(kThreads, 1) backward_sm90(const __grid_consta
 
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_backward_kernel(const BackwardParams& params, cudaStream_t stream) {
-  const auto run = [&]<class T, bool kGeneral, int kVariant = 0>() {
+  return with_variant(params, [&]<class T, bool kGeneral>() {
     using Kernel = std::conditional_t<BackwardBlock<T, kKeyDim, kValueDim>::kWide, WideBackward<T, kKeyDim, kGeneral>,
-                                      Backward<T, kKeyDim, kValueDim, kGeneral, kVariant>>;
+                                      Backward<T, kKeyDim, kValueDim, kGeneral>>;
     Maps maps{};
     const HeadShape out_shape{params.geometry.q_tokens, params.sizes.q_heads, params.sizes.value_dim, params.geometry.dilation};
     TORCHWELD_TRY(make_maps(maps, params, {kBackwardRows}, {Kernel::kKeys, Kernel::kKeySlab}));
     TORCHWELD_TRY(make_head_map(maps.grad_out, params.grad_out, out_shape, {kBackwardRows}));
     return launch(backward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)}, stream, params, maps);
-  };
-  if constexpr (kKeyDim == 128) switch (knob("BWD", 0)) {
-#define V(n) case n: return run.template operator()<bfloat16, false, n>();
-    V(1) V(2) V(5) V(6)
-  }
-  if constexpr (kKeyDim == 192) switch (knob("BWD", 0)) { V(4) }
-  return with_16_bit_type(params.dtype, [&]<class T>() {
-    return params.is_general() ? run.template operator()<T, true>() : run.template operator()<T, false>();
   });
 }
 

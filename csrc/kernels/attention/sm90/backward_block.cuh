@@ -7,7 +7,6 @@
 
 #include "kernels/attention/key_rows.cuh"
 #include "kernels/attention/sm90/common.cuh"
-#include "kernels/common/atomic.cuh"
 
 namespace torchweld::attention {
 
@@ -34,8 +33,10 @@ class BackwardBlock {
     Tile<kBackwardRows, kKeyDim> q[kStages];
     Tile<kBackwardRows, kValueDim> grad_out[kStages];
     Tile<kKeys, kBackwardRows> grad_scores[kScoreStages];
-    // dQ for each warpgroup or, in the wide kernel, two stages of P.
-    HalfSums<kWide ? 4 : kStagedVectors> staged[kConsumers];
+    union {
+      HalfSums<std::max(1, kStagedVectors)> staged[kConsumers];
+      uint4 weights[2][kBackwardRows / 16][kWarpgroupThreads];  // P, in the wide kernel
+    };
     RowTerms row_terms[kStages];
     Ring<1> k_ring, v_ring, add_rings[kConsumers];
     Ring<kStages> q_ring, grad_out_ring;
@@ -94,15 +95,15 @@ class BackwardBlock {
     const Range row_tiles{uniform(item.row_tiles.begin), uniform(item.row_tiles.end)};
     if (row_tiles.size() == 0) return;
     const Range unmasked{uniform(item.unmasked.begin), uniform(item.unmasked.end)};
-    const int first_record = uniform(item.first_record), group = uniform(params_.sizes.group());
+    const int first_record = uniform(item.first_record), members = params_.plan.members;
     BackwardStep step{row_tiles.end - 1};
     uint32_t previous_record = 0;
     const auto add_previous = [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record); };
     const auto take = [&]<bool kFirst>() {
-      const bool masked = step.first_query() < unmasked.begin || step.first_query() + kBackwardRows > unmasked.end;
+      const bool masked = !unmasked.covers(step.first_query(), kBackwardRows);
       take_step.template operator()<kFirst>(step, masked, add_previous);
       previous_record = step.record(params_.sizes, first_record);
-      step.advance(group);
+      step.advance(members);
       ++turn_;
     };
     shared_.k_ring.wait(item_turn_);
@@ -152,24 +153,20 @@ class BackwardBlock {
     auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup_);
 #pragma unroll
     for (int vector = kStagedVectors; vector < kGradQColumns / 8; ++vector) {
-      add_to_global(sums.vectors[vector][thread_in_warpgroup()], grad_q.values + 4 * vector);
+      sums.add(vector, warp_in_warpgroup(), grad_q.values + 4 * vector);
     }
     shared_.add_rings[warpgroup_].release(turn_ - 1, has_adders());
   }
 
-  // If the order is fixed, a warpgroup adds to a tile of dQ only after the key tile before it has. That key tile was
-  // drawn earlier, by a block that is running, so the wait always ends.
+  // Opens each step's additions to its warpgroup, in turn if the order is fixed, and sends what was staged.
   __device__ __forceinline__ void add_staged(const Item& item, int warpgroup) {
     Ring<1>& ring = shared_.add_rings[warpgroup];
     int* unannounced = nullptr;
 #pragma unroll 1
-    for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin; step.advance(params_.sizes.group())) {
+    for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin; step.advance(params_.plan.members)) {
       const uint32_t record = step.record(params_.sizes, item.first_record);
       int* next_to_add = params_.plan.turns ? params_.plan.turns + 2 * record + warpgroup : nullptr;
-      if (next_to_add && step.row_tile < item.contested_end) {
-        while (load_acquire(next_to_add) != item.work.tile) {
-        }
-      }
+      if (next_to_add) item.await_turn(next_to_add, step.row_tile);
       ring.filled[0].arrive();
       ring.drained[0].wait(turn_++);
       if constexpr (kStagedVectors > 0) {
@@ -179,41 +176,41 @@ class BackwardBlock {
       }
       if (unannounced) {  // a step late, when its additions have long landed
         wait_for_stores<1>();
-        store_release(unannounced, item.work.tile + 1);
+        item.pass_turn(unannounced);
       }
       unannounced = next_to_add;
       wait_for_store_sources();
     }
     if (unannounced) {
       wait_for_stores<0>();
-      store_release(unannounced, item.work.tile + 1);
+      item.pass_turn(unannounced);
     }
   }
 
   __device__ __forceinline__ void load_queries(const Item& item, BackwardStep& step) {
     const Sizes& sizes = params_.sizes;
-    const int head = step.head(sizes, item), stage = shared_.q_ring.stage(turn_);
+    const int head = step.head(item), stage = shared_.q_ring.stage(turn_);
     Barrier& q_filled = shared_.q_ring.acquire(turn_).expecting(sizeof(shared_.q[0]) + sizeof(RowTerms));
     item.q.load(sizes, shared_.q[stage], step.first_query(), head, head, q_filled);
     load_object(shared_.row_terms[stage], params_.plan.row_terms[step.record(sizes, item.first_record)], q_filled);
     Barrier& grad_filled = shared_.grad_out_ring.acquire(turn_++).expecting(sizeof(shared_.grad_out[0]));
     item.grad_out.load(shared_.grad_out[stage], step.first_query(), head, grad_filled);
-    step.advance(sizes.group());
+    step.advance(params_.plan.members);
   }
 
   // K and V are the last buffers that the previous item frees, so they wait in L2 while the first queries load.
   __device__ __forceinline__ void load(const Maps& maps, const Item& item) {
     if (item.row_tiles.size() == 0) return;
     const TokenSpan keys = item.work.sequence.keys();
-    SpanView(maps.k.main, keys).prefetch(item.first_key, item.work.lane, params_.sizes.main_dim, kKeySlab);
-    SpanView(maps.v, keys).prefetch(item.first_key, item.work.lane, params_.sizes.value_dim);
+    SpanView(maps.k.main, keys).prefetch(item.first_key, item.key_head, params_.sizes.main_dim, kKeySlab);
+    SpanView(maps.v, keys).prefetch(item.first_key, item.key_head, params_.sizes.value_dim);
     BackwardStep step{item.row_tiles.end - 1};
     load_queries(item, step);
 
     Barrier& v_filled = shared_.v_ring.acquire(item_turn_).expecting(sizeof(shared_.v));
-    SpanView(maps.v, item.work.sequence.keys()).load(shared_.v, item.first_key, item.work.lane, v_filled);
+    SpanView(maps.v, item.work.sequence.keys()).load(shared_.v, item.first_key, item.key_head, v_filled);
     Barrier& k_filled = shared_.k_ring.acquire(item_turn_++).expecting(sizeof(shared_.k));
-    SplitView(maps.k, item.work.sequence.keys()).load(params_.sizes, shared_.k, item.first_key, item.work.lane, 0, k_filled);
+    SplitView(maps.k, item.work.sequence.keys()).load(params_.sizes, shared_.k, item.first_key, item.key_head, 0, k_filled);
 #pragma unroll 1
     while (step.row_tile >= item.row_tiles.begin) load_queries(item, step);
   }

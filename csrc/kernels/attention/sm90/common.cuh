@@ -1,8 +1,7 @@
 // What the Hopper forward and backward share: tensor maps, and the queue that feeds a persistent block.
 #pragma once
 
-#include "kernels/attention/params.h"
-#include "kernels/common/launch.cuh"
+#include "kernels/attention/steps.cuh"
 #include "kernels/common/sm90/gemm.cuh"
 #include "kernels/common/sm90/tma.cuh"
 
@@ -58,7 +57,7 @@ struct WorkQueue {
   // as late as possible, so that it goes to the block that is really free first.
   template <class Describe, class Load>
   __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Describe& describe, const Load& load) {
-    Work work = schedule.at(geometry, blockIdx.x);
+    Work work = schedule.draw(geometry, true);
     for (uint32_t turn = 0;; ++turn) {
       Barrier& published = ring.acquire(turn);
       Item& item = items[ring.stage(turn)];
@@ -70,7 +69,7 @@ struct WorkQueue {
       describe(item, work);
       published.arrive();
       load(item);
-      work = schedule.counter ? schedule.at(geometry, gridDim.x + atomicAdd(schedule.counter, 1)) : Work{.entry = -1};
+      work = schedule.draw(geometry, false);
     }
   }
 

@@ -16,9 +16,8 @@ template <class T, int kKeyDim, int kValueDim, bool kGeneral, int kVariant>
 class Forward {
  public:
   static constexpr int kKeys = kKeyDim == 256 ? 80 : 128;
-  static constexpr int kStages = kKeyDim <= 128 && (kVariant & 4) ? 3 : 2;
+  static constexpr int kStages = 2;
   static constexpr bool kTakeTurns = kVariant & 1;
-  static constexpr bool kSkipRescale = kVariant & 2;
 
   struct Item {
     Work work;
@@ -105,8 +104,9 @@ class Forward {
     shared_.q_ring.release(query_turn_, was_last);
   }
 
-  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights, const RunningSoftmax& softmax) const {
-    if (!kSkipRescale || __any_sync(kWholeWarp, softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) softmax.rescale_output(out);
+  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights, const RunningSoftmax& softmax, bool pass = false) const {
+    softmax.rescale_output(out);
+    if constexpr (kVariant & 4) if (pass) pass_turn();
     multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.stage(key_turn_ - 1)]));
   }
 
@@ -135,10 +135,18 @@ class Forward {
         shared_.k_ring.wait(key_turn_);
         await_turn();
         start_scores(scores);
-        start_values(out, weights, queries.softmax());
-        pass_turn();
+        start_values(out, weights, queries.softmax(), true);
+        if constexpr (!(kVariant & 4)) pass_turn();
         finish<1>(scores);
         release_keys(remaining == 1);
+        if constexpr (kVariant & 2) {
+          finish(out);
+          shared_.v_ring.release(key_turn_ - 2);
+          queries.absorb(scores, key += kKeys);
+          weights = to_fragment<T>(scores);
+          shared_.v_ring.wait(key_turn_ - 1);
+          continue;
+        }
         queries.absorb(scores, key += kKeys);
         // This wait also ends a basic block, which keeps ptxas from moving the next one ahead of the softmax.
         pin(scores);
@@ -177,7 +185,7 @@ cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stre
   };
   switch (knob("FWD", 1)) {
     case 0: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 0>>();
-    case 2: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 2>>();
+    case 7: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 7>>();
     case 5: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 5>>();
     case 3: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 3>>();
   }

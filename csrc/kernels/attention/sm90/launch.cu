@@ -22,20 +22,15 @@ cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, co
 }
 
 cudaError_t launch_forward_sm90(const ForwardParams& params, cudaStream_t stream) {
-  TORCHWELD_TRY(launch_tables(params.geometry, params.plan.schedule, nullptr, stream));
-  TORCHWELD_TRY(with_compiled_sizes(params.sizes, [&]<int kKeyDim, int kValueDim>() {
+  return launch_forward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
     return launch_forward_kernel<kKeyDim, kValueDim>(params, stream);
-  }));
-  return launch_combine_splits(params, stream);
+  });
 }
 
 cudaError_t launch_backward_sm90(const BackwardParams& params, cudaStream_t stream) {
-  TORCHWELD_TRY(launch_tables(params.geometry, params.plan.schedule, &params.plan.row_tiling, stream));
-  TORCHWELD_TRY(launch_prepare_rows(params, stream));
-  TORCHWELD_TRY(with_compiled_sizes(params.sizes, [&]<int kKeyDim, int kValueDim>() {
+  return launch_backward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
     return launch_backward_kernel<kKeyDim, kValueDim>(params, stream);
-  }));
-  return launch_round_grad_q(params, stream);
+  });
 }
 
 }  // namespace torchweld::attention

@@ -29,7 +29,7 @@ cudaError_t make_head_map(HeadMap& map, const HeadTensor& tensor, const HeadShap
 
   const cuuint64_t sizes[] = {cuuint64_t(shape.features), cuuint64_t(shape.heads), cuuint64_t(map.axis_length),
                               kOffsetRange, kOffsetRange};
-  const cuuint64_t strides[] = {cuuint64_t(tensor.head_stride * kElementBytes), cuuint64_t(map.token_bytes * shape.dilation),
+  const cuuint64_t strides[] = {cuuint64_t(shape.heads == 1 ? 16 : tensor.head_stride * kElementBytes), cuuint64_t(map.token_bytes * shape.dilation),
                                 cuuint64_t{1} << kLowOffsetShift, cuuint64_t{1} << kHighOffsetShift};
   const cuuint32_t box_sizes[] = {cuuint32_t(box.features), cuuint32_t(box.heads), cuuint32_t(box.tokens), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};

@@ -5,16 +5,6 @@
 
 namespace torchweld::sm90 {
 
-template <class T>
-struct PtxType {
-  static constexpr char kName[] = "f16";
-};
-
-template <>
-struct PtxType<bfloat16> {
-  static constexpr char kName[] = "bf16";
-};
-
 // d (64 x kWidth) = a (64 x 16) b (16 x kWidth) + (kAdd ? d : 0). `a` is a descriptor or four registers.
 template <int kWidth>
 struct Wgmma;

@@ -1,0 +1,176 @@
+// Attention backward by mma.sync.
+//
+// Tiling:  persistent blocks keep 64 keys and stream 64 queries at a time (32 at head size 256). Scores are transposed.
+// Roles:   four warps make P and dV, and four others dS and dK, for 16 keys each. The latter hold V in registers. All
+//          eight then make dQ and add it to the float32 sums, while the next queries load.
+// Memory:  at 192/128, K 24 + Q 24 + dO 16 + P 8 + dS 8 KB. V passes through the memory of Q and dO first.
+#include "kernels/attention/key_rows.cuh"
+#include "kernels/attention/sm80/common.cuh"
+
+namespace torchweld::attention::sm80 {
+namespace {
+
+constexpr int kKeys = kBackwardKeysSm80;
+
+template <class T, int kKeyDim, int kValueDim, bool kGeneral>
+class Backward {
+ public:
+  static constexpr int kQueries = kKeyDim == 256 ? 32 : 64;
+  static constexpr int kParts = kBackwardRows / kQueries;  // of a row tile
+  using Slopes = Fragment<T, kQueries>;
+
+  struct Shared {
+    Tile<kKeys, kKeyDim> k;
+    union {
+      Tile<kKeys, kValueDim> v;
+      struct {
+        Tile<kQueries, kKeyDim> q;
+        Tile<kQueries, kValueDim> grad_out;
+      } rows;
+    };
+    Tile<kKeys, kQueries, kQueries> grad_scores;
+    uint4 slopes[sizeof(Slopes) / 16][kHalfThreads];
+    alignas(16) float log2_sum[kQueries], delta[kQueries];
+    Work work;
+  };
+  static_assert(sizeof(Shared) <= kSharedMemoryBytes);
+
+  __device__ __forceinline__ Backward(const BackwardParams& params, const Work& work)
+      : params_(params), shared_(dynamic_shared<Shared>()), item_(params, work, kKeys) {}
+
+  __device__ __forceinline__ void make_grad_v() const {
+    Accumulator<kValueDim> grad_v{};
+    const auto before_barrier = [&](const BackwardStep& step, int first_query) {
+      Accumulator<kQueries> scores{};
+      warp_multiply_add<T>(scores, rows_from(shared_.k, warp_key()), rows_from(shared_.rows.q));
+      const Weights<T, kGeneral, kQueries> weights(params_, item_, step, first_query, !item_.unmasked.covers(first_query, kQueries),
+                                                   item_.first_key + warp_key(), scores, shared_.log2_sum);
+      hand_over(weights.slopes(), shared_.slopes);
+      return weights.kept;
+    };
+    for_each_step([] {}, before_barrier,
+                  [&](const Slopes& kept) { warp_multiply_add<T>(grad_v, kept, columns_from(shared_.rows.grad_out)); });
+    write_grad_v<T>(params_, item_.work, item_.first_key + warp_key(), grad_v);
+  }
+
+  __device__ __forceinline__ void make_grad_k() const {
+    Accumulator<kKeyDim> grad_k{};
+    Fragment<T, kValueDim> v;
+    const auto before_barrier = [&](const BackwardStep&, int) {
+      Accumulator<kQueries> grad_weights{};
+      warp_multiply_add<T>(grad_weights, v, rows_from(shared_.rows.grad_out));
+      return grad_weights;
+    };
+    for_each_step([&] { v = load_fragment<T>(shared_.v, warp_key()); }, before_barrier, [&](const Accumulator<kQueries>& grad_weights) {
+      const auto grad_scores = score_gradients<kGeneral>(params_, take_over<Slopes>(shared_.slopes), grad_weights, shared_.delta);
+      store_fragment(grad_scores, shared_.grad_scores, warp_key());
+      warp_multiply_add<T>(grad_k, grad_scores, columns_from(shared_.rows.q));
+    });
+    write_grad_k<T>(params_, item_.work, item_.first_key + warp_key(), grad_k);
+  }
+
+ private:
+  __device__ __forceinline__ static int warp_key() { return threadIdx.x / kWarpSize % 4 * 16; }
+
+  // The two roles reach their barriers in different branches, which __syncthreads does not allow.
+  __device__ __forceinline__ static void barrier() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+
+  __device__ __forceinline__ static void await_loads() {
+    commit_copies();
+    wait_for_copies<0>();
+    barrier();
+  }
+
+  __device__ __forceinline__ void load_queries(const BackwardStep& step, int part) const {
+    const auto place_of = [&](int row) { return RowPlace{step.first_query() + part * kQueries + row, step.head(item_)}; };
+    const TokenSpan queries = item_.work.sequence.queries();
+    load_tile(shared_.rows.q, {params_.q, params_.sizes}, queries, params_.geometry.dilation, place_of);
+    load_tile(shared_.rows.grad_out, {params_.grad_out, params_.sizes}, queries, params_.geometry.dilation, place_of);
+    if (const int row = 4 * threadIdx.x; row < kQueries) {
+      const RowTerms& terms = params_.plan.row_terms[step.record(params_.sizes, item_.first_record)];
+      copy_async(shared_address(shared_.log2_sum + row), terms.log2_sum + part * kQueries + row);
+      copy_async(shared_address(shared_.delta + row), terms.delta + part * kQueries + row);
+    }
+  }
+
+  // 32 columns at a time, which leaves registers for V.
+  __device__ __forceinline__ void add_grad_q(uint32_t record, int part) const {
+    constexpr int kRowWarps = kQueries / 16, kWarpColumns = kKeyDim * kRowWarps / kGradQWarps, kWidth = kKeyDim == 128 ? 64 : 32;
+    const int warp = threadIdx.x / kWarpSize, row = warp % kRowWarps * 16;
+#pragma unroll 1
+    for (int done = 0; done < kWarpColumns; done += kWidth) {
+      const int column = warp / kRowWarps * kWarpColumns + done;
+      Accumulator<kWidth> grad_q{};
+      warp_multiply_add<T>(grad_q, columns_from(shared_.grad_scores, row), columns_from(shared_.k, column));
+      auto& sums = half_sums<kKeyDim / 2>(params_.plan, record, column / (kKeyDim / 2));
+#pragma unroll
+      for (int vector = 0; vector < kWidth / 8; ++vector) {
+        sums.add(column % (kKeyDim / 2) / 8 + vector, (part * kQueries + row) / 16, grad_q.values + 4 * vector);
+      }
+    }
+  }
+
+  // Each step runs `after_barrier(before_barrier(step, first_query))`, with P passing between the roles at the barrier.
+  template <class TakeValues, class Before, class After>
+  __device__ __forceinline__ void for_each_step(const TakeValues& take_values, const Before& before_barrier, const After& after_barrier) const {
+    if (item_.row_tiles.size() == 0) return;
+    const auto key_place = [&](int row) { return RowPlace{item_.first_key + row, item_.key_head}; };
+    load_tile(shared_.k, {params_.k, params_.sizes}, item_.work.sequence.keys(), params_.geometry.dilation, key_place);
+    load_tile(shared_.v, {params_.v, params_.sizes}, item_.work.sequence.keys(), params_.geometry.dilation, key_place);
+    await_loads();
+    take_values();
+    barrier();
+    BackwardStep step{item_.row_tiles.end - 1};
+    load_queries(step, 0);
+    await_loads();
+
+#pragma unroll 1
+    for (int part = 0; step.row_tile >= item_.row_tiles.begin; part = (part + 1) % kParts) {
+      const auto carried = before_barrier(step, step.first_query() + part * kQueries);
+      barrier();
+      after_barrier(carried);
+      const uint32_t record = step.record(params_.sizes, item_.first_record);
+      const bool keeps_order = params_.plan.turns && threadIdx.x == 0;
+      if (keeps_order && part == 0) item_.await_turn(params_.plan.turns + 2 * record, step.row_tile);
+      barrier();
+
+      if (part == kParts - 1) step.advance(params_.plan.members);
+      if (step.row_tile >= item_.row_tiles.begin) load_queries(step, (part + 1) % kParts);
+      add_grad_q(record, part);
+      await_loads();
+      if (keeps_order && part == kParts - 1) item_.pass_turn(params_.plan.turns + 2 * record);
+    }
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  const BackwardItem item_;
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(kThreads, 1) backward_sm80(const __grid_constant__ BackwardParams params) {
+  for_each_work(params.geometry, params.plan.schedule, dynamic_shared<typename Kernel::Shared>().work, [&](const Work& work) {
+    const Kernel kernel(params, work);
+    if (threadIdx.x < kHalfThreads) {
+      kernel.make_grad_v();
+    } else {
+      kernel.make_grad_k();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace torchweld::attention::sm80
+
+namespace torchweld::attention {
+
+cudaError_t launch_backward_sm80(const BackwardParams& params, cudaStream_t stream) {
+  return launch_backward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
+ return with_variant(params, [&]<class T, bool kGeneral>() {
+    using Kernel = sm80::Backward<T, kKeyDim, kValueDim, kGeneral>;
+    return launch(sm80::backward_sm80<Kernel>, {params.plan.schedule.blocks, sm80::kThreads, sizeof(typename Kernel::Shared)}, stream, params);
+  });
+  });
+}
+
+}  // namespace torchweld::attention

@@ -1,0 +1,58 @@
+// What the mma.sync forward and backward share: loading tiles, and drawing work.
+#pragma once
+
+#include "kernels/attention/steps.cuh"
+#include "kernels/common/warp_gemm.cuh"
+
+namespace torchweld::attention::sm80 {
+
+constexpr int kThreads = 256;
+constexpr int kSharedMemoryBytes = 99 * 1024;  // what consumer GPUs grant a block
+
+// Where the rows of a tile come from. Features from `main_dim` on lie in the rope tensor.
+struct Source {
+  SplitTensor tensor;
+  int main_dim, features;
+
+  __device__ __forceinline__ Source(const SplitTensor& tensor, const Sizes& sizes) : tensor(tensor), main_dim(sizes.main_dim), features(sizes.key_dim) {}
+  __device__ __forceinline__ Source(const HeadTensor& tensor, const Sizes& sizes) : tensor{tensor}, main_dim(sizes.value_dim), features(sizes.value_dim) {}
+};
+
+struct RowPlace {
+  int index, head;  // the index counts within a span
+};
+
+// The block starts copying row r of `tile` from `place_of(r)`. Whatever lies past the span or the features becomes zeros.
+template <class AnyTile, class PlaceOf>
+__device__ __forceinline__ void load_tile(AnyTile& tile, const Source& source, const TokenSpan& span, int dilation, const PlaceOf& place_of) {
+  constexpr int kPiecesInSlab = AnyTile::kSlabColumns / 8;
+  const int column = threadIdx.x % kPiecesInSlab * 8;
+#pragma unroll
+  for (int first_row = 0; first_row < AnyTile::kRows; first_row += kThreads / kPiecesInSlab) {
+    const int row = first_row + threadIdx.x / kPiecesInSlab;
+    const RowPlace place = place_of(row);
+    const int token = span.first + place.index * dilation;
+    const uint4* main = piece_at(source.tensor.main, span.batch, token, place.head, column);
+    const uint4* rope = piece_at(source.tensor.rope, span.batch, token, place.head, column - source.main_dim);
+#pragma unroll
+    for (int slab = 0; slab < AnyTile::kColumns; slab += AnyTile::kSlabColumns) {
+      const bool valid = place.index < span.length && slab + column < source.features;
+      const void* from = valid ? (slab < source.main_dim ? main : rope) + slab / 8 : source.tensor.main.data;
+      copy_async(tile.address() + AnyTile::offset(row, slab + column), from, valid);
+    }
+  }
+}
+
+// Calls `use(work)` for each item that this block draws, with a barrier before each. `slot` is in shared memory.
+template <class Use>
+__device__ __forceinline__ void for_each_work(const Geometry& geometry, const Schedule& schedule, Work& slot, const Use& use) {
+  for (bool first = true;; first = false) {
+    __syncthreads();
+    if (threadIdx.x == 0) slot = schedule.draw(geometry, first);
+    __syncthreads();
+    if (slot.entry < 0) return;
+    use(slot);
+  }
+}
+
+}  // namespace torchweld::attention::sm80

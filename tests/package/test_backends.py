@@ -1,0 +1,97 @@
+"""Routing for every kind of GPU, which meta tensors let any machine test."""
+
+import warnings
+
+import pytest
+import torch
+
+import torchweld
+from tests.registry import each_op
+from tests.registry.attention import SPEC, dense
+from tests.support.running import evaluate, map_tensors
+from tests.support.spec import Maker
+from torchweld import _C, BackendWarning, select_backend
+
+# For each capability: the backend, and whether "auto" warns.
+ATTENTION = {(7, 5): ("aten", True), (8, 0): ("sm80", False), (8, 9): ("sm80", False), (9, 0): ("sm90", False), (10, 0): ("sm80", True), (12, 0): ("sm80", False)}
+HOPPER_ONLY = dict.fromkeys(ATTENTION, ("aten", True)) | {(9, 0): ("sm90", False)}
+ANY_MODERN_GPU = dict.fromkeys(ATTENTION, ("sm80", False)) | {(7, 5): ("aten", True)}
+ROUTES = {"attention": ATTENTION, "gated_delta_rule": HOPPER_ONLY, "cross_entropy": ANY_MODERN_GPU, "group_norm": ANY_MODERN_GPU}
+
+
+def on_meta(arguments):
+    return map_tensors(lambda tensor: tensor.to("meta"), arguments)
+
+
+@each_op
+@pytest.mark.parametrize("capability", ATTENTION, ids=str)
+def test_each_capability(spec, capability):
+    selection = select_backend(spec.name, **on_meta(spec.typical(Maker(dtype=torch.bfloat16), 70)), capability=capability)
+    assert (selection.name, selection.warning is not None) == ROUTES[spec.sources][capability]
+    better = spec.kernels[: [*spec.kernels, "aten"].index(selection.name)]
+    assert list(selection.rejected) == better
+    assert all("compute capability" in reason for reason in selection.rejected.values())
+
+
+@each_op
+def test_wide_dtypes_fall_back_quietly(spec):
+    for dtype, has_kernel in [(torch.float32, not spec.is_matrix_op), (torch.float64, False)]:
+        selection = select_backend(spec.name, **on_meta(spec.typical(Maker(dtype=dtype), 70)), capability=(9, 0))
+        assert (selection.name != "aten", selection.warning) == (has_kernel, None)
+
+
+@each_op
+def test_the_cpu_takes_the_portable_backend(spec):
+    selection = select_backend(spec.name, **spec.typical(Maker(dtype=torch.bfloat16), 70))
+    assert (selection.name, selection.warning) == ("aten", None)
+
+
+@pytest.mark.parametrize("sizes", [(512, 512), (264, 128), (128, 20)], ids=str)
+def test_a_head_size_without_a_kernel_says_why_and_what_is_faster(sizes):
+    arguments = on_meta(dense(Maker(dtype=torch.float16), 5, sizes=sizes))
+    selection = select_backend("attention", **arguments, capability=(9, 0))
+    assert selection.name == "aten"
+    assert f"not {sizes[0]}/{sizes[1]}" in selection.warning and "scaled_dot_product_attention" in selection.warning
+    with pytest.raises(ValueError, match='backend "sm90" cannot run this call'):
+        select_backend("attention", **arguments, capability=(9, 0), backend="sm90")
+
+
+@pytest.mark.parametrize("backend", ["sm80", "aten"])
+def test_a_named_backend_gives_no_warning(backend):
+    arguments = on_meta(dense(Maker(dtype=torch.float16), 5))
+    assert select_backend("attention", **arguments, capability=(9, 0), backend=backend) == torchweld.Selection(backend, {}, None)
+
+
+def test_selection_follows_autocast():
+    arguments = dense(Maker(), 5)
+    assert select_backend("attention", **arguments, capability=(9, 0)).name == "aten"
+    with torch.autocast("cpu", torch.bfloat16):
+        assert select_backend("attention", **arguments, capability=(9, 0)).name == "sm90"
+
+
+def test_an_axis_past_the_kernels_limit_is_refused():
+    logits = torch.empty(1, 2**29 + 1, device="meta")
+    selection = select_backend("cross_entropy", logits, torch.empty(1, dtype=torch.long, device="meta"), capability=(9, 0))
+    assert selection.rejected == {"sm80": "it takes sizes up to 2^29 along an axis"}
+
+
+def test_bad_questions():
+    with pytest.raises(ValueError, match=r"op must be one of .* but got 'softmax'"):
+        select_backend("softmax")
+    with pytest.raises(ValueError, match="capability must be"):
+        select_backend("group_norm", torch.ones(2, 2), 1, capability=90)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [SPEC], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_reason_warns_once(spec, compiled):
+    function = torch.compile(spec.function, fullgraph=True, backend="aot_eager") if compiled else spec.function
+    calls = [dense(Maker("cuda", torch.bfloat16), length, sizes=(size, size)) for size in (12, 20) for length in (5, 6)]
+    _C.forget_warnings()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for call in calls:
+            evaluate(spec, function, call)
+    given = [str(warning.message) for warning in caught if warning.category is BackendWarning]
+    assert given == [select_backend(spec.name, **call).warning for call in calls[::2]]
