@@ -17,7 +17,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
     parser.add_argument("--output", type=Path, default=RESULTS, help="other groups in this file are kept")
-    parser.add_argument("--skip", action="append", default=[], metavar="PEER", help="such as fla, which tunes for minutes")
+    parser.add_argument(
+        "--skip", action="append", default=[], metavar="PEER", help="such as fla, which tunes for minutes"
+    )
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown group {', '.join(sorted(unknown))}")

@@ -84,7 +84,11 @@ def _fla(*inputs: Tensor) -> Tensor:
 
 
 def gated_delta_rule() -> Iterator[Case]:
-    for batch, length, key_heads, heads, slowness in [(1, 8192, 16, 32, 16), (8, 4096, 16, 32, 16), (1, 32768, 2, 8, 2**16)]:
+    for batch, length, key_heads, heads, slowness in [
+        (1, 8192, 16, 32, 16),
+        (8, 4096, 16, 32, 16),
+        (1, 32768, 2, 8, 2**16),
+    ]:
         head_bytes = batch * length * 128 * 2
         yield Case(
             name=f"{batch}x{length}, heads {key_heads}/{heads}",

@@ -78,7 +78,9 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return ((actual.float() - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
 
 
-def _measure(case: Case, function: Function, inputs: tuple[Tensor, ...], upstream: Tensor, truth: list[Tensor]) -> dict[str, Any]:
+def _measure(
+    case: Case, function: Function, inputs: tuple[Tensor, ...], upstream: Tensor, truth: list[Tensor]
+) -> dict[str, Any]:
     inputs = _as_leaves(inputs)  # a peer may overwrite them
     error = max(_error(case.shrink(x), y) for x, y in zip(_step(function, inputs, upstream), truth, strict=True))
     forward_ms, _ = clock(lambda: function(*inputs))
@@ -97,7 +99,9 @@ def _measure(case: Case, function: Function, inputs: tuple[Tensor, ...], upstrea
 
 def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
     """One row for the floor, then one for each contender. A wrong result of ours raises."""
-    floors = [max(f / ceilings.flops_per_ms, b / ceilings.bytes_per_ms) for f, b in zip(case.flops, case.bytes, strict=True)]
+    floors = [
+        max(f / ceilings.flops_per_ms, b / ceilings.bytes_per_ms) for f, b in zip(case.flops, case.bytes, strict=True)
+    ]
     yield {"case": case.name, "contender": "floor", "forward_ms": round(floors[0], 4), "step_ms": round(floors[1], 4)}
 
     torch.manual_seed(0)

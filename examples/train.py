@@ -93,13 +93,17 @@ def peak_mib(device: str) -> float:
 def train(label: str, text: bytes, settings: Settings) -> Outcome:
     backends: dict[str, str] = {}
     torch.manual_seed(0)
-    model = HybridModel(settings.width, settings.layers, torchweld_ops(backends) if label == "torchweld" else plain_ops())
+    model = HybridModel(
+        settings.width, settings.layers, torchweld_ops(backends) if label == "torchweld" else plain_ops()
+    )
     model.to(settings.device)
     optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, (1 + math.cos(math.pi * step / settings.steps)) / 2)
     )
-    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(settings.device).unfold(0, settings.context + 1, 1)
+    windows = (
+        torch.frombuffer(bytearray(text), dtype=torch.uint8).to(settings.device).unfold(0, settings.context + 1, 1)
+    )
     starts = torch.randint(len(windows), (settings.steps, settings.batch)).to(settings.device)
     low_precision = settings.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -134,12 +138,14 @@ def print_comparison(ours: Outcome, plain: Outcome, entropy: float) -> None:
         *((op, backend, "eager") for op, backend in ours.backends.items()),
     ]
     print("", *(f"{label:<30}{left:>12}{right:>12}" for label, left, right in rows), sep="\n")
-    print(f"\nThe losses differ by {abs(ours.loss / plain.loss - 1):.2%}. Byte frequencies alone would give {entropy:.4f}.")
+    print(f"\nThe losses differ by {abs(ours.loss / plain.loss - 1):.2%}. Byte frequencies alone give {entropy:.4f}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
-    parser.add_argument("text_file", nargs="?", type=Path, help="by default, the language reference that ships with Python")
+    parser.add_argument(
+        "text_file", nargs="?", type=Path, help="by default, the language reference that ships with Python"
+    )
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
     try:

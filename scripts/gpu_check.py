@@ -45,7 +45,17 @@ def run_stage(stage: Stage, ops: list[str], report: Path) -> bool:
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         # initcheck must also see PyTorch's kernels, which initialise our inputs.
         only_ours = [] if stage.sanitizer == "initcheck" else ["--kernel-name", "kns=torchweld"]
-        command = ["compute-sanitizer", "--tool", stage.sanitizer, "--error-exitcode", "1", "--print-limit", "10", *only_ours, *command]
+        command = [
+            "compute-sanitizer",
+            "--tool",
+            stage.sanitizer,
+            "--error-exitcode",
+            "1",
+            "--print-limit",
+            "10",
+            *only_ours,
+            *command,
+        ]
     else:
         command += ["--numprocesses", "auto", "--maxprocesses", "12", "--dist", "loadgroup"]
     return subprocess.run(command, env=environment).returncode == 0

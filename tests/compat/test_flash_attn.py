@@ -26,7 +26,9 @@ def problem(target, is_packed, **changes):
     """The operands, their bounds, and the reference's results and gradients."""
     options = OPTIONS | {"heads": (2, 2), "sizes": (16, 16)} | changes
     arguments = packed(target.maker(), [0, 11, 40], **options) if is_packed else dense(target.maker(), 40, **options)
-    expected = evaluate(SPEC, SPEC.reference, arguments | {name: arguments[name].float() for name in "qkv"}, used=["out"])
+    expected = evaluate(
+        SPEC, SPEC.reference, arguments | {name: arguments[name].float() for name in "qkv"}, used=["out"]
+    )
     bounds = (arguments["cu_seqlens_q"], arguments["cu_seqlens_k"], 29, 29) if is_packed else ()
     return [arguments[name].requires_grad_() for name in "qkv"], bounds, expected
 
@@ -36,8 +38,12 @@ PUBLIC = {
     "2-kv": lambda q, k, v: flash_attn.flash_attn_kvpacked_func(q, torch.stack([k, v], 2), *VERSION_2),
     "2-qkv": lambda *qkv: flash_attn.flash_attn_qkvpacked_func(torch.stack(qkv, 2), *VERSION_2),
     "2-varlen": lambda *call: flash_attn.flash_attn_varlen_func(*call, *VERSION_2),
-    "2-varlen-kv": lambda q, k, v, *bounds: flash_attn.flash_attn_varlen_kvpacked_func(q, torch.stack([k, v], 1), *bounds, *VERSION_2),
-    "2-varlen-qkv": lambda *call: flash_attn.flash_attn_varlen_qkvpacked_func(torch.stack(call[:3], 1), call[3], 29, *VERSION_2),
+    "2-varlen-kv": lambda q, k, v, *bounds: flash_attn.flash_attn_varlen_kvpacked_func(
+        q, torch.stack([k, v], 1), *bounds, *VERSION_2
+    ),
+    "2-varlen-qkv": lambda *call: flash_attn.flash_attn_varlen_qkvpacked_func(
+        torch.stack(call[:3], 1), call[3], 29, *VERSION_2
+    ),
     "3": lambda q, k, v: flash_attn_3.flash_attn_func(q, k, v, *VERSION_3),
     "3-qkv": lambda *qkv: flash_attn_3.flash_attn_qkvpacked_func(torch.stack(qkv, 2), *VERSION_3[:2], *VERSION_3[3:]),
     "3-varlen": lambda *call: flash_attn_3.flash_attn_varlen_func(*call, None, None, *VERSION_3),
@@ -50,7 +56,9 @@ def test_public_function(target, name):
     operands, bounds, expected = problem(target, "varlen" in name)
     out = PUBLIC[name](*operands, *bounds)
     assert_close(out, expected["out"])
-    for operand, gradient in zip("qkv", torch.autograd.grad(out, operands, expected.upstream["out"].to(out)), strict=True):
+    for operand, gradient in zip(
+        "qkv", torch.autograd.grad(out, operands, expected.upstream["out"].to(out)), strict=True
+    ):
         assert_close(gradient, expected[f"d{operand}"])
 
 
@@ -64,7 +72,9 @@ def test_private_forward_and_backward(target, is_packed, version):
     if version.startswith("2"):
         forward = flash_attn._flash_attn_varlen_forward if is_packed else flash_attn._flash_attn_forward
         backward = flash_attn._flash_attn_varlen_backward if is_packed else flash_attn._flash_attn_backward
-        tail, named = ((9, -1, 4.0, None, False), {}) if version == "2" else ((), {"window_size": (9, -1), "softcap": 4.0})
+        tail, named = (
+            ((9, -1, 4.0, None, False), {}) if version == "2" else ((), {"window_size": (9, -1), "softcap": 4.0})
+        )
         out, lse, _, _ = forward(*operands, *bounds, 0.0, 0.2, True, *tail, **named)
         softmax_d = backward(dout, *operands, out, lse, *gradients, *bounds, 0.0, 0.2, True, *tail, **named)
     else:
@@ -76,7 +86,9 @@ def test_private_forward_and_backward(target, is_packed, version):
             *operands, None, None, None, room, *cu, None, None, None, *longest, *[None] * 9, 0.2, *tails[0], **tails[2]
         )
         assert out is room
-        softmax_d = flash_attn_3._flash_attn_backward(dout, *operands, out, lse, *cu, None, None, *longest, *gradients, 0.2, *tails[1], **tails[2])
+        softmax_d = flash_attn_3._flash_attn_backward(
+            dout, *operands, out, lse, *cu, None, None, *longest, *gradients, 0.2, *tails[1], **tails[2]
+        )
     for name, tensor in zip(["out", "lse", "dq", "dk", "dv"], [out, lse, *gradients], strict=True):
         assert_close(tensor, expected[name])
     assert_close(softmax_d, (dout.float() * out.float()).sum(-1).mT)
@@ -139,5 +151,7 @@ def test_padding_round_trip():
 def test_cross_entropy_loss():
     logits, labels = torch.randn(3, 7), torch.tensor([1, -100, 6])
     losses, z_losses = cross_entropy_loss(logits, labels, None, 0.1, 2.0, 0.01)
-    assert_close(losses, reference.cross_entropy(2 * logits, labels, reduction="none", label_smoothing=0.1, z_loss=0.01))
+    assert_close(
+        losses, reference.cross_entropy(2 * logits, labels, reduction="none", label_smoothing=0.1, z_loss=0.01)
+    )
     assert_close(z_losses, 0.01 * (2 * logits).logsumexp(1).square() * (labels >= 0))

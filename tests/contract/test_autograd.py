@@ -51,7 +51,10 @@ def test_backward_twice_agrees(spec, target):
     arguments, leaves = with_leaves(spec, repeatable(spec, target, spec.typical(target.maker(), 70)))
     results = named_results(spec, arguments, spec.function(**arguments))
     backward = functools.partial(
-        torch.autograd.grad, list(results.values()), list(leaves.values()), list(random_upstream(spec, results).values())
+        torch.autograd.grad,
+        list(results.values()),
+        list(leaves.values()),
+        list(random_upstream(spec, results).values()),
     )
     assert all(map(torch.equal, backward(retain_graph=True), backward()))
 
@@ -105,4 +108,8 @@ def test_meta_tensors_give_shapes_and_strides(spec):
     real = evaluate(spec, spec.function, arguments)
     meta = evaluate(spec, spec.function, map_tensors(lambda tensor: tensor.to("meta"), arguments))
     for name, tensor in real.items():
-        assert (meta[name].shape, meta[name].stride(), meta[name].dtype) == (tensor.shape, tensor.stride(), tensor.dtype)
+        assert (meta[name].shape, meta[name].stride(), meta[name].dtype) == (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+        )

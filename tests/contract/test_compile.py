@@ -9,7 +9,6 @@ from tests.support.running import assert_same_bits, evaluate, named_results, rep
 from tests.support.spec import Maker, main_targets
 
 
-
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
@@ -21,7 +20,9 @@ def test_opcheck(spec, target):
     (forward, forward_arguments), (backward, backward_arguments) = private_calls(spec, arguments)
     torch.library.opcheck(getattr(torch.ops.torchweld, spec.name).default, (), with_leaves(spec, arguments)[0])
     torch.library.opcheck(forward, forward_arguments)
-    torch.library.opcheck(backward, [value.detach() if torch.is_tensor(value) else value for value in backward_arguments])
+    torch.library.opcheck(
+        backward, [value.detach() if torch.is_tensor(value) else value for value in backward_arguments]
+    )
 
 
 @each_op_and_target(choose=main_targets)

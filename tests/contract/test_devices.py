@@ -103,6 +103,8 @@ def test_the_last_of_a_huge_batch_equals_a_small_call(spec, target, name):
         large[-1:] = tensor
         return large
 
-    actual = evaluate(spec, spec.function, map_tensors(placed_last, small), upstream=map_tensors(placed_last, expected.upstream))
+    actual = evaluate(
+        spec, spec.function, map_tensors(placed_last, small), upstream=map_tensors(placed_last, expected.upstream)
+    )
     for result, tensor in expected.items():
         torch.testing.assert_close(actual[result][-1:], tensor, rtol=0.02, atol=0.002 * tensor.abs().max().item())

@@ -40,7 +40,7 @@ def test_a_named_backend_is_never_swapped(spec):
     for backend in spec.kernels:
         with pytest.raises(ValueError, match=f'backend "{backend}" cannot run this call: .* not on an NVIDIA GPU'):
             spec.function(**arguments, backend=backend)
-    with pytest.raises(ValueError, match='backend must be one of "auto", .* but got "triton"'):
+    with pytest.raises(ValueError, match=r'backend must be one of "auto", .* but got "triton"'):
         spec.function(**arguments, backend="triton")
 
 

@@ -35,10 +35,13 @@ void check_mask(const Band& band, const Sequence& sequence) {
 // What the device's table kernel makes.
 void fill_tables(const Geometry& geometry, const Schedule& schedule) {
   if (!schedule.sequences) return;
-  const auto read = [](const AnyIndices& indices, int position) { return static_cast<const int*>(indices.data)[position]; };
+  const auto read = [](const AnyIndices& indices, int position) {
+    return static_cast<const int*>(indices.data)[position];
+  };
   int tile = 0;
   for (int entry = 0; entry < geometry.entries(); ++entry) {
-    schedule.sequences[entry] = geometry.entry(entry, read, [](bool holds, auto) { check(holds, "the bounds are valid"); });
+    schedule.sequences[entry] =
+        geometry.entry(entry, read, [](bool holds, auto) { check(holds, "the bounds are valid"); });
     schedule.tiling.first_tiles[entry] = tile;
     for (int left = schedule.tiling.tiles_of(schedule.sequences[entry]); left > 0; --left) {
       check(tile < schedule.tiling.capacity, "the tiles fit their table");
@@ -56,13 +59,16 @@ std::vector<Work> check_coverage(const Geometry& geometry, const Schedule& sched
   std::vector<int> visits(static_cast<size_t>(geometry.batch) * schedule.lanes * tokens);
   std::vector<Work> items;
   std::set<std::tuple<int, int, int>> taken;
-  for (Work work = schedule.at(geometry, 0); work.entry >= 0; work = schedule.at(geometry, static_cast<int>(items.size()))) {
+  for (Work work = schedule.at(geometry, 0); work.entry >= 0;
+       work = schedule.at(geometry, static_cast<int>(items.size()))) {
     items.push_back(work);
     taken.insert({work.entry, work.lane, work.tile});
     // A deterministic backward waits for the key tile before, which must therefore be running already.
-    if (tiling.of_keys && work.tile > 0) check(taken.contains({work.entry, work.lane, work.tile - 1}), "key tiles are drawn in order");
+    if (tiling.of_keys && work.tile > 0)
+      check(taken.contains({work.entry, work.lane, work.tile - 1}), "key tiles are drawn in order");
     const TokenSpan span = tiling.of_keys ? work.sequence.keys() : work.sequence.queries();
-    for (int index = work.tile * tiling.tile_tokens; index < std::min(span.length, (work.tile + 1) * tiling.tile_tokens); ++index) {
+    for (int index = work.tile * tiling.tile_tokens;
+         index < std::min(span.length, (work.tile + 1) * tiling.tile_tokens); ++index) {
       ++visits.at((span.batch * schedule.lanes + work.lane) * tokens + span.first + index * geometry.dilation);
     }
   }
@@ -96,7 +102,8 @@ void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
   const BackwardPlan plan = plan_backward(geometry, sizes, kTileKeys, true, 12, arena);
   for (const Work& work : check_coverage(geometry, plan.schedule)) {
     const Mask mask(geometry.band, work.sequence);
-    const Range row_tiles = row_tiles_of(mask, work.tile, kTileKeys), unmasked = mask.queries_of_all(work.tile * kTileKeys, kTileKeys);
+    const Range row_tiles = row_tiles_of(mask, work.tile, kTileKeys),
+                unmasked = mask.queries_of_all(work.tile * kTileKeys, kTileKeys);
     for (int query = 0; query < work.sequence.q_length && work.lane == 0; ++query) {
       for (int key = work.tile * kTileKeys; key < (work.tile + 1) * kTileKeys; ++key) {
         const bool visible = key < work.sequence.k_length && sees(geometry.band, work.sequence, query, key);
@@ -111,8 +118,12 @@ void check_random_call(std::mt19937& random) {
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   const auto side = [&] { return below(2) ? kOpen : below(3) * below(100); };
   const auto length = [&] { return 1 + (below(3) ? below(400) : below(5)); };
-  Geometry geometry{.batch = 1 + below(2), .q_tokens = length(), .k_tokens = length() * (1 + 9 * (below(4) == 0)),
-                    .band = {side(), side(), false}, .dilation = 1, .packed_sequences = -1};
+  Geometry geometry{.batch = 1 + below(2),
+                    .q_tokens = length(),
+                    .k_tokens = length() * (1 + 9 * (below(4) == 0)),
+                    .band = {side(), side(), false},
+                    .dilation = 1,
+                    .packed_sequences = -1};
   std::vector<int> first = {0}, second = {0};
   const int kind = below(4);
   if (kind == 1) {
@@ -160,7 +171,9 @@ int main() {
   for (int call = 0; call < 600; ++call) check_random_call(random);
 
   Arena arena;
-  const Geometry generation{.batch = 1, .q_tokens = 1, .k_tokens = 65536, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
+  const Geometry generation{
+      .batch = 1, .q_tokens = 1, .k_tokens = 65536, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
   const ForwardPlan plan = plan_forward(generation, {32, 8, 128, 128, 128}, 132, arena);
-  check(plan.bundle == 4 && plan.schedule.blocks > 100, "one query against many keys fills the GPU, and reads each key once");
+  check(plan.bundle == 4 && plan.schedule.blocks > 100,
+        "one query against many keys fills the GPU, and reads each key once");
 }

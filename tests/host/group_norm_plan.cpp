@@ -63,7 +63,8 @@ int main() {
     for (const int groups : {1, 3, 32, 1000}) {
       for (const int group_channels : {1, 2, 5, 8, 10, 30, 80, 128, 513, 2056}) {
         for (const int pixels : {1, 2, 7, 8, 9, 49, 1024, 4099, 16384, 1 << 20}) {
-          if (int64_t{groups} * group_channels * pixels < 1LL << 30) check_every_kind_of_call(batch, groups, group_channels, pixels);
+          if (int64_t{groups} * group_channels * pixels < 1LL << 30)
+            check_every_kind_of_call(batch, groups, group_channels, pixels);
         }
       }
     }

@@ -35,7 +35,11 @@ def test_the_reference_packs_as_one_by_one():
 def test_the_reference_slides_a_neighborhood_inward():
     zeros, identity = torch.zeros(1, 7, 1, 1), torch.eye(7)[None, :, None]
     seen = NEIGHBORHOOD_SPEC.reference(zeros, zeros, identity, 3, dilation=2)[0, :, 0]
-    assert [row.nonzero().flatten().tolist() for row in seen] == [[0, 2, 4], [1, 3, 5]] * 2 + [[2, 4, 6], [1, 3, 5], [2, 4, 6]]
+    assert [row.nonzero().flatten().tolist() for row in seen] == [[0, 2, 4], [1, 3, 5]] * 2 + [
+        [2, 4, 6],
+        [1, 3, 5],
+        [2, 4, 6],
+    ]
 
 
 @on_targets(SPEC)
@@ -103,6 +107,19 @@ def test_saturated_scores(target, softcap):
         assert rms(tensor - truth[name]) < (0.008 if target.dtype == torch.bfloat16 else 1e-4) * rms(truth[name]), name
 
 
+@on_targets(SPEC, every_dtype=True)
+def test_scores_that_rise_from_tile_to_tile(target):
+    """The steps lie both under and far over what the kernels take without moving the origin of their weights."""
+    make = target.maker()
+    arguments = dense(make, 700, heads=(8, 8), sizes=(64, 64), causal=True)
+    arguments["q"][..., 0] = 8
+    arguments["k"][..., 0] = make.indices([-120, -119, -20, -17, 0, 2]).repeat_interleave(128)[:700, None]
+    results = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend}, wanted=[])
+    truth = evaluate(SPEC, SPEC.reference, map_tensors(torch.Tensor.double, arguments), wanted=[])
+    for name, tensor in results.items():
+        assert rms(tensor - truth[name]) < SPEC.limits[name][target.dtype != torch.bfloat16] * rms(truth[name]), name
+
+
 @on_targets(SPEC)
 @pytest.mark.parametrize("scale", [0.0, -0.1])
 def test_a_scale_that_is_not_positive(target, scale):
@@ -160,7 +177,9 @@ def test_checkpointing_replays_the_dropout_mask(target):
 
 @on_targets(SPEC, choose=kernel_targets)
 def test_each_replay_of_a_graph_drops_anew(target):
-    arguments = dense(target.maker(), 64, heads=(1, 1), sizes=(64, 64), dropout_p=0.5, return_lse=False, backend=target.backend)
+    arguments = dense(
+        target.maker(), 64, heads=(1, 1), sizes=(64, 64), dropout_p=0.5, return_lse=False, backend=target.backend
+    )
     identity = torch.eye(64, dtype=target.dtype, device="cuda")[None, :, None].repeat(2, 1, 1, 1)
     graph, masks = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
@@ -192,7 +211,9 @@ def test_more_tiles_than_blocks(target, sizes, options):
     check(SPEC, target, arguments)
     first = check(SPEC, target, arguments | {"deterministic": True})
     for _ in range(5):
-        assert_same_bits(evaluate(SPEC, SPEC.function, repeatable(SPEC, target, arguments), upstream=first.upstream), first)
+        assert_same_bits(
+            evaluate(SPEC, SPEC.function, repeatable(SPEC, target, arguments), upstream=first.upstream), first
+        )
 
 
 @on_targets(SPEC, choose=kernel_targets)
@@ -240,4 +261,6 @@ def test_a_long_neighborhood_is_cheap():
     """All 2^17 queries against all keys would take minutes."""
     arguments = neighborhood(Maker(), 2**17, 5, batch=1, heads=(1, 1), sizes=(8, 8))
     tail = map_tensors(lambda tensor: tensor[:, -50:], arguments)
-    torch.testing.assert_close(NEIGHBORHOOD_SPEC.function(**arguments)[:, -40:], NEIGHBORHOOD_SPEC.reference(**tail)[:, -40:])
+    torch.testing.assert_close(
+        NEIGHBORHOOD_SPEC.function(**arguments)[:, -40:], NEIGHBORHOOD_SPEC.reference(**tail)[:, -40:]
+    )

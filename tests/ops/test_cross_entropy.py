@@ -16,7 +16,9 @@ from tests.support.spec import Maker, kernel_targets, on_targets
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.3])
 def test_the_reference_is_pytorchs(reduction, smoothing):
-    arguments = call(Maker(dtype=torch.float64), (20,), 7, weighted=True, reduction=reduction, label_smoothing=smoothing)
+    arguments = call(
+        Maker(dtype=torch.float64), (20,), 7, weighted=True, reduction=reduction, label_smoothing=smoothing
+    )
     torch.testing.assert_close(SPEC.reference(**arguments), F.cross_entropy(**arguments))
 
 
@@ -84,7 +86,9 @@ def test_overwriting_what_another_node_saved_raises(target):
 def test_inplace_backward_compiles():
     arguments = call(Maker(), (5,), 10)
     compiled = torch.compile(SPEC.function, fullgraph=True, backend="aot_eager")
-    assert_same_bits(evaluate(SPEC, compiled, arguments | {"inplace_backward": True}), evaluate(SPEC, SPEC.function, arguments))
+    assert_same_bits(
+        evaluate(SPEC, compiled, arguments | {"inplace_backward": True}), evaluate(SPEC, SPEC.function, arguments)
+    )
 
 
 def test_class_weights_get_no_gradient():

@@ -13,10 +13,22 @@ from tests.support.spec import Maker
 from torchweld import _C, BackendWarning, select_backend
 
 # For each capability: the backend, and whether "auto" warns.
-ATTENTION = {(7, 5): ("aten", True), (8, 0): ("sm80", False), (8, 9): ("sm80", False), (9, 0): ("sm90", False), (10, 0): ("sm80", True), (12, 0): ("sm80", False)}
+ATTENTION = {
+    (7, 5): ("aten", True),
+    (8, 0): ("sm80", False),
+    (8, 9): ("sm80", False),
+    (9, 0): ("sm90", False),
+    (10, 0): ("sm80", True),
+    (12, 0): ("sm80", False),
+}
 HOPPER_ONLY = dict.fromkeys(ATTENTION, ("aten", True)) | {(9, 0): ("sm90", False)}
 ANY_MODERN_GPU = dict.fromkeys(ATTENTION, ("sm80", False)) | {(7, 5): ("aten", True)}
-ROUTES = {"attention": ATTENTION, "gated_delta_rule": HOPPER_ONLY, "cross_entropy": ANY_MODERN_GPU, "group_norm": ANY_MODERN_GPU}
+ROUTES = {
+    "attention": ATTENTION,
+    "gated_delta_rule": HOPPER_ONLY,
+    "cross_entropy": ANY_MODERN_GPU,
+    "group_norm": ANY_MODERN_GPU,
+}
 
 
 def on_meta(arguments):
@@ -26,7 +38,9 @@ def on_meta(arguments):
 @each_op
 @pytest.mark.parametrize("capability", ATTENTION, ids=str)
 def test_each_capability(spec, capability):
-    selection = select_backend(spec.name, **on_meta(spec.typical(Maker(dtype=torch.bfloat16), 70)), capability=capability)
+    selection = select_backend(
+        spec.name, **on_meta(spec.typical(Maker(dtype=torch.bfloat16), 70)), capability=capability
+    )
     assert (selection.name, selection.warning is not None) == ROUTES[spec.sources][capability]
     better = spec.kernels[: [*spec.kernels, "aten"].index(selection.name)]
     assert list(selection.rejected) == better
@@ -59,7 +73,9 @@ def test_a_head_size_without_a_kernel_says_why_and_what_is_faster(sizes):
 @pytest.mark.parametrize("backend", ["sm80", "aten"])
 def test_a_named_backend_gives_no_warning(backend):
     arguments = on_meta(dense(Maker(dtype=torch.float16), 5))
-    assert select_backend("attention", **arguments, capability=(9, 0), backend=backend) == torchweld.Selection(backend, {}, None)
+    assert select_backend("attention", **arguments, capability=(9, 0), backend=backend) == torchweld.Selection(
+        backend, {}, None
+    )
 
 
 def test_selection_follows_autocast():
@@ -71,7 +87,9 @@ def test_selection_follows_autocast():
 
 def test_an_axis_past_the_kernels_limit_is_refused():
     logits = torch.empty(1, 2**29 + 1, device="meta")
-    selection = select_backend("cross_entropy", logits, torch.empty(1, dtype=torch.long, device="meta"), capability=(9, 0))
+    selection = select_backend(
+        "cross_entropy", logits, torch.empty(1, dtype=torch.long, device="meta"), capability=(9, 0)
+    )
     assert selection.rejected == {"sm80": "it takes sizes up to 2^29 along an axis"}
 
 

@@ -62,7 +62,9 @@ def test_the_report_lists_each_op():
 
 def pip_install(tmp_path, with_torch):
     """Installs a copy of the checkout, as a user without a GPU would, into a new environment. Gives its Python."""
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "build_info.json"))
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "build_info.json")
+    )
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env/bin/python"
     if with_torch:  # a plain path, so that the editable torchweld there is not picked up

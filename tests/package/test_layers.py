@@ -40,4 +40,6 @@ def test_imports(layer):
     for path in paths:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torchweld"):
-                assert node.module.partition(".")[2].split(".")[0] in ALLOWED_IMPORTS[layer], f"{path} imports {node.module}"
+                assert node.module.partition(".")[2].split(".")[0] in ALLOWED_IMPORTS[layer], (
+                    f"{path} imports {node.module}"
+                )

@@ -210,14 +210,20 @@ MLA_SPEC = OpSpec(
 
 def neighborhood(make, length, kernel_size, dilation=1, edges="shift", **shape):
     arguments = dense(make, length, **{"sizes": (64, 64)} | shape)
-    return {name: arguments[name] for name in "qkv"} | {"kernel_size": kernel_size, "dilation": dilation, "edges": edges}
+    return {name: arguments[name] for name in "qkv"} | {
+        "kernel_size": kernel_size,
+        "dilation": dilation,
+        "edges": edges,
+    }
 
 
 def draw_neighborhood(make):
     random = make.random
     size, dilation = random.choice([3, 7, 63, 129]), random.randint(1, 3)
     length = size * dilation + random.randint(0, 200)
-    return neighborhood(make, length, size, dilation, random.choice(["shift", "truncate"]), sizes=random.choice(HEAD_SIZES))
+    return neighborhood(
+        make, length, size, dilation, random.choice(["shift", "truncate"]), sizes=random.choice(HEAD_SIZES)
+    )
 
 
 NEIGHBORHOOD_SPEC = OpSpec(

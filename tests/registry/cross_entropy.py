@@ -53,7 +53,9 @@ SPEC = OpSpec(
     samples={
         **{f"classes-{n}": partial(call, tokens=(11,), classes=n) for n in (1, 2, 7, 8, 9, 256, 32769, 50257)},
         **{
-            f"every-option-{reduction}": partial(call, tokens=(3, 5), classes=40001, reduction=reduction, **EVERY_OPTION)
+            f"every-option-{reduction}": partial(
+                call, tokens=(3, 5), classes=40001, reduction=reduction, **EVERY_OPTION
+            )
             for reduction in ("mean", "sum", "none")
         },
         "weighted": partial(call, tokens=(30,), classes=100, weighted=True, index_dtype=torch.int32),

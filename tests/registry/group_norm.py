@@ -61,7 +61,10 @@ SPEC = OpSpec(
             for name, (shape, groups) in SHAPES.items()
             for last in (False, True)
         },
-        **{f"{name}": partial(call, shape=(2, 32, 50), num_groups=4, activation=name) for name in (None, "gelu", "relu")},
+        **{
+            f"{name}": partial(call, shape=(2, 32, 50), num_groups=4, activation=name)
+            for name in (None, "gelu", "relu")
+        },
         "no-pixel-axis": partial(call, shape=(70, 48), num_groups=4),
         "no-parameters": partial(call, shape=(2, 32, 50), num_groups=4, parameters=(), eps=0.1),
         "float32-parameters": partial(call, shape=(2, 32, 50), num_groups=4, wide=True),

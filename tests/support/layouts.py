@@ -39,4 +39,6 @@ def expanded(tensor):
     return tensor[:1].expand(tensor.shape) if tensor.dim() and tensor.is_floating_point() else tensor
 
 
-LAYOUTS = {layout.__name__: layout for layout in (transposed, middle_axes_swapped, guarded, every_other, off_by_one, expanded)}
+LAYOUTS = {
+    layout.__name__: layout for layout in (transposed, middle_axes_swapped, guarded, every_other, off_by_one, expanded)
+}

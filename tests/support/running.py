@@ -43,7 +43,7 @@ def random_upstream(spec, results):
 
 
 def evaluate(spec, function, arguments, *, wanted=None, used=None, upstream=None, arrange_upstream=None):
-    """`wanted` names the arguments to differentiate by, and `used` the results that get a gradient. Both default to all."""
+    """`wanted` names the arguments to differentiate by, and `used` the results that count. Both default to all."""
     arguments, leaves = with_leaves(spec, arguments, wanted)
     results = named_results(spec, arguments, function(**arguments))
     if upstream is None:
@@ -55,11 +55,15 @@ def evaluate(spec, function, arguments, *, wanted=None, used=None, upstream=None
     evaluation.upstream = upstream
     if leaves:
         reached = [name for name in upstream if results[name].requires_grad]
-        gradients = [torch.zeros_like(leaf) for leaf in leaves.values()] if not reached else torch.autograd.grad(
-            [results[name] for name in reached],
-            list(leaves.values()),
-            [upstream[name].to(results[name].dtype) for name in reached],
-            materialize_grads=function is spec.reference,
+        gradients = (
+            [torch.zeros_like(leaf) for leaf in leaves.values()]
+            if not reached
+            else torch.autograd.grad(
+                [results[name] for name in reached],
+                list(leaves.values()),
+                [upstream[name].to(results[name].dtype) for name in reached],
+                materialize_grads=function is spec.reference,
+            )
         )
         evaluation.update({f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)})
     return evaluation

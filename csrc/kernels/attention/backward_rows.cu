@@ -70,27 +70,33 @@ __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__
   const auto& sums = half_sums<kColumns>(params.plan, block, threadIdx.x / kHalfThreads);
   Accumulator<kColumns> gradient;
 #pragma unroll
-  for (int vector = 0; vector < kColumns / 8; ++vector) sums.read(vector, threadIdx.x / kWarpSize % 4, gradient.values + 4 * vector);
+  for (int vector = 0; vector < kColumns / 8; ++vector)
+    sums.read(vector, threadIdx.x / kWarpSize % 4, gradient.values + 4 * vector);
   const int warp = threadIdx.x / kWarpSize;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = work.tile * kBackwardRows + warp % 4 * 16 + row_in_warp(half);
-    write_split_row<T>(params.sizes, params.grad_q, gradient, half, params.scale, query < work.sequence.q_length, work.sequence.batch,
-                       work.sequence.q_first + query * params.geometry.dilation, work.lane, warp / 4 * kColumns);
+    write_split_row<T>(params.sizes, params.grad_q, gradient, half, params.scale, query < work.sequence.q_length,
+                       work.sequence.batch, work.sequence.q_first + query * params.geometry.dilation, work.lane,
+                       warp / 4 * kColumns);
   }
 }
 
-Grid row_grid(const BackwardParams& params) { return {int64_t{params.plan.row_tiling.capacity} * params.sizes.q_heads, kThreads}; }
+Grid row_grid(const BackwardParams& params) {
+  return {int64_t{params.plan.row_tiling.capacity} * params.sizes.q_heads, kThreads};
+}
 
 }  // namespace
 
 cudaError_t launch_prepare_rows(const BackwardParams& params, cudaStream_t stream) {
-  return with_16_bit_type(params.dtype, [&]<class T>() { return launch(prepare_rows<T>, row_grid(params), stream, params); });
+  return with_16_bit_type(params.dtype,
+                          [&]<class T>() { return launch(prepare_rows<T>, row_grid(params), stream, params); });
 }
 
 cudaError_t launch_round_grad_q(const BackwardParams& params, cudaStream_t stream) {
   return with_16_bit_type(params.dtype, [&]<class T>() {
-    constexpr std::array kKernels = {round_grad_q<T, 32>, round_grad_q<T, 64>, round_grad_q<T, 96>, round_grad_q<T, 128>};
+    constexpr std::array kKernels = {round_grad_q<T, 32>, round_grad_q<T, 64>, round_grad_q<T, 96>,
+                                     round_grad_q<T, 128>};
     return launch(kKernels[params.plan.padded_key_dim / 64 - 1], row_grid(params), stream, params);
   });
 }

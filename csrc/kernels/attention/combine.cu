@@ -1,4 +1,5 @@
-// Joins the results of split keys, weighting each by its lse. A warp takes one query of one head, with 8 features a lane.
+// Joins the results of split keys, weighting each by its lse. A warp takes one query of one head, with 8 features a
+// lane.
 #include "kernels/attention/steps.cuh"
 #include "kernels/common/fragment.cuh"
 #include "kernels/common/vector.cuh"
@@ -9,7 +10,8 @@ namespace {
 constexpr int kWarps = 4;
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) combine_splits(const __grid_constant__ ForwardParams params, int64_t rows) {
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    combine_splits(const __grid_constant__ ForwardParams params, int64_t rows) {
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   if (row >= rows) return;
   const int token = row % params.geometry.q_tokens, head = row / params.geometry.q_tokens % params.sizes.q_heads;
@@ -31,7 +33,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) combine_splits(const __grid
   stream<8>(
       0, splits, 1,
       [&](int split) {
-        return Partial{{*piece_at(params.plan.partial_out, split * params.geometry.batch + batch, token, head, feature)}, lse_of(split)};
+        return Partial{
+            {*piece_at(params.plan.partial_out, split * params.geometry.batch + batch, token, head, feature)},
+            lse_of(split)};
       },
       [&](int, const Partial& partial) {
         const float weight = partial.lse == -kInfinity ? 0.f : __expf(partial.lse - top);

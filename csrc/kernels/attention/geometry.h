@@ -90,7 +90,8 @@ struct Geometry {
   template <class Read, class Require>
   TORCHWELD_HOST_DEVICE Sequence entry(int index, const Read& read, const Require& require) const {
     const auto part = [&](const AnyIndices& bounds, int position, int tokens) {
-      const int64_t begin = read(bounds, position), end = position < packed_sequences ? read(bounds, position + 1) : tokens;
+      const int64_t begin = read(bounds, position),
+                    end = position < packed_sequences ? read(bounds, position + 1) : tokens;
       require(begin >= 0 && begin <= end && end <= tokens && (position > 0 || begin == 0), Fault::kPacking);
       return Range{static_cast<int>(begin), static_cast<int>(end)};
     };
@@ -98,7 +99,8 @@ struct Geometry {
     if (index >= 3 * count) {
       if (!is_packed()) return {};
       const Range queries = part(cu_seqlens_q, count, q_tokens), keys = part(cu_seqlens_k, count, k_tokens);
-      return index == 3 * count ? Sequence{0, queries.begin, queries.size(), -1, 0} : Sequence{0, 0, 0, keys.begin, keys.size()};
+      return index == 3 * count ? Sequence{0, queries.begin, queries.size(), -1, 0}
+                                : Sequence{0, 0, 0, keys.begin, keys.size()};
     }
 
     const int which = index % count, kind = index / count;
@@ -114,9 +116,11 @@ struct Geometry {
     require(used >= 0 && used <= k_tokens, Fault::kUsedKeys);
     require(padding >= 0 && padding <= k_tokens, Fault::kLeftPadding);
     const int end = static_cast<int>(used);
-    const int begin = std::min(end, std::max({keys.begin, static_cast<int>(padding), end - queries.size() - band.left}));
+    const int begin =
+        std::min(end, std::max({keys.begin, static_cast<int>(padding), end - queries.size() - band.left}));
     if (kind == 0) return {batch_index, queries.begin, queries.size(), begin, end - begin};
-    return kind == 1 ? Sequence{batch_index, 0, 0, keys.begin, begin - keys.begin} : Sequence{batch_index, 0, 0, end, keys.end - end};
+    return kind == 1 ? Sequence{batch_index, 0, 0, keys.begin, begin - keys.begin}
+                     : Sequence{batch_index, 0, 0, end, keys.end - end};
   }
 
   enum class Fault { kPacking, kUsedKeys, kLeftPadding };

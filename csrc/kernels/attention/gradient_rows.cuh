@@ -20,8 +20,9 @@ struct HalfSums {
   __device__ __forceinline__ void add(int vector, int row_block, const float* values) {
     float4* of_warp = vectors[vector] + row_block * kWarpSize;
 #if __CUDA_ARCH__ >= 900
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(of_warp + lane_index()), "f"(values[0]), "f"(values[1]),
-                 "f"(values[2]), "f"(values[3]) : "memory");
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(of_warp + lane_index()), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 : "memory");
 #else
 #pragma unroll
     for (int i = 0; i < 4; ++i) atomicAdd(reinterpret_cast<float*>(of_warp) + i * kWarpSize + lane_index(), values[i]);
@@ -47,8 +48,9 @@ __device__ __forceinline__ HalfSums<kColumns / 8>& half_sums(const BackwardPlan&
 
 // Writes a row that holds the features from `first_feature` of q's or k's gradient. The whole warp must call.
 template <class T, int kColumns>
-__device__ __forceinline__ void write_split_row(const Sizes& sizes, const SplitTensor& tensor, const Accumulator<kColumns>& gradient,
-                                                int half, float factor, bool exists, int batch, int token, int head, int first_feature = 0) {
+__device__ __forceinline__ void write_split_row(const Sizes& sizes, const SplitTensor& tensor,
+                                                const Accumulator<kColumns>& gradient, int half, float factor,
+                                                bool exists, int batch, int token, int head, int first_feature = 0) {
   uint4* main = piece_at(tensor.main, batch, token, head);
   uint4* rope = piece_at(tensor.rope, batch, token, head, -sizes.main_dim);
   write_row<T>(gradient, half, factor, [&](int column, const uint4& piece) {

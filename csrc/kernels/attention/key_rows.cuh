@@ -22,7 +22,9 @@ struct BackwardItem {
     row_tiles = row_tiles_of(mask, work.tile, tile_keys);
     contested_end = work.tile == 0 ? 0 : row_tiles_of(mask, work.tile - 1, tile_keys).end;
     unmasked = mask.queries_of_all(first_key, tile_keys);
-    first_record = params.plan.schedule.first_tile(params.plan.row_tiling, params.geometry, work.entry) * params.sizes.q_heads + first_head;
+    first_record =
+        params.plan.schedule.first_tile(params.plan.row_tiling, params.geometry, work.entry) * params.sizes.q_heads +
+        first_head;
   }
 
   // In a deterministic backward, a key tile adds to a tile of dQ only after the one before it has. That one was drawn
@@ -43,7 +45,9 @@ struct BackwardStep {
 
   __device__ __forceinline__ int first_query() const { return row_tile * kBackwardRows; }
   __device__ __forceinline__ int head(const BackwardItem& item) const { return item.first_head + member; }
-  __device__ __forceinline__ uint32_t record(const Sizes& sizes, int first_record) const { return first_record + row_tile * sizes.q_heads + member; }
+  __device__ __forceinline__ uint32_t record(const Sizes& sizes, int first_record) const {
+    return first_record + row_tile * sizes.q_heads + member;
+  }
 
   __device__ __forceinline__ void advance(int members) {
     if (++member < members) return;
@@ -58,17 +62,19 @@ struct Weights {
   Fragment<T, kQueries> kept;  // after dropout, but for its scale
 
   // The scores are those of the keys `first_key + row_in_warp(half)` with the queries from `first_query`.
-  __device__ __forceinline__ Weights(const BackwardParams& params, const BackwardItem& item, const BackwardStep& step, int first_query, bool masked,
-                                     int first_key, Accumulator<kQueries>& scores, const float (&log2_sums)[kQueries]) {
+  __device__ __forceinline__ Weights(const BackwardParams& params, const BackwardItem& item, const BackwardStep& step,
+                                     int first_query, bool masked, int first_key, Accumulator<kQueries>& scores,
+                                     const PerColumn<kQueries>& log2_sum) {
     const Sequence& sequence = item.work.sequence;
     if constexpr (kGeneral) cap_scores(params, scores);
     if (masked) {
       const Mask mask(params.geometry.band, sequence);
-      mask_scores(scores, first_query, -kInfinity, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
+      mask_scores(scores, first_query, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
     }
     const float log2_unit = (kGeneral ? score_unit(params) : params.scale) * kLog2e;
-    const PerColumn<kQueries> log2_sum(log2_sums);
-    const auto weight = [&](int half, int slot) { return fast_exp2(fmaf(scores(half, slot), log2_unit, -log2_sum[slot])); };
+    const auto weight = [&](int half, int slot) {
+      return fast_exp2(fmaf(scores(half, slot), log2_unit, -log2_sum[slot]));
+    };
 
     if constexpr (!kGeneral) {
       kept = make_fragment<T, kQueries>(weight);
@@ -79,11 +85,13 @@ struct Weights {
         const float low = weight(half, slot), high = weight(half, slot + 1);
         const auto slope = [&](float tanh) { return params.softcap != 0 ? __saturatef(fmaf(-tanh, tanh, 1)) : 1.f; };
         kept.pairs[index] = pack_pair<T>(low, high);
-        signed_slopes_.pairs[index] = pack_pair<T>(low * slope(scores(half, slot)), high * slope(scores(half, slot + 1)));
+        signed_slopes_.pairs[index] =
+            pack_pair<T>(low * slope(scores(half, slot)), high * slope(scores(half, slot + 1)));
       }
       if (params.dropout_seed) {
-        drop(params, dropout_code(params, sequence.batch, step.head(item), sequence.q_first + first_query + first_column(),
-                                  sequence.k_first + first_key + row_in_warp(0)));
+        drop(params,
+             dropout_code(params, sequence.batch, step.head(item), sequence.q_first + first_query + first_column(),
+                          sequence.k_first + first_key + row_in_warp(0)));
       }
     }
   }
@@ -95,8 +103,9 @@ struct Weights {
   __device__ __forceinline__ void drop(const BackwardParams& params, uint32_t first_code) {
 #pragma unroll
     for (int index = 0; index < kQueries / 4; ++index) {
-      const uint32_t code = first_code + index % 2 * 8 * dropout::kKeyStep + column_distance(index / 2 * 2) * dropout::kQueryStep;
-      const uint32_t dropped = (is_kept(params, code) ? 0 : 0xffff) | (is_kept(params, code + dropout::kQueryStep) ? 0 : 0xffff0000);
+      const uint32_t code =
+          first_code + index % 2 * 8 * dropout::kKeyStep + column_distance(index / 2 * 2) * dropout::kQueryStep;
+      const uint32_t dropped = dropped_bits(params, code, code + dropout::kQueryStep);
       kept.pairs[index] &= ~dropped;
       signed_slopes_.pairs[index] |= dropped & 0x80008000;
     }
@@ -107,9 +116,10 @@ struct Weights {
 
 // dS, from dP.
 template <bool kGeneral, class T, int kQueries>
-__device__ __forceinline__ Fragment<T, kQueries> score_gradients(const BackwardParams& params, const Fragment<T, kQueries>& slopes,
-                                                                const Accumulator<kQueries>& grad_weights, const float (&deltas)[kQueries]) {
-  const PerColumn<kQueries> delta(deltas);
+__device__ __forceinline__ Fragment<T, kQueries> score_gradients(const BackwardParams& params,
+                                                                 const Fragment<T, kQueries>& slopes,
+                                                                 const Accumulator<kQueries>& grad_weights,
+                                                                 const PerColumn<kQueries>& delta) {
   const float boost = kGeneral ? fast_reciprocal(1 - params.dropout_p) : 1.f;
   return make_fragment<T, kQueries>([&](int half, int slot) {
     const float slope = slopes(half, slot);
@@ -120,21 +130,24 @@ __device__ __forceinline__ Fragment<T, kQueries> score_gradients(const BackwardP
 
 // These write the gradients of the keys `first_key + row_in_warp(half)`. The whole warp must call.
 template <class T, int kKeyDim>
-__device__ __forceinline__ void write_grad_k(const BackwardParams& params, const Work& work, int first_key, const Accumulator<kKeyDim>& gradient) {
+__device__ __forceinline__ void write_grad_k(const BackwardParams& params, const Work& work, int first_key,
+                                             const Accumulator<kKeyDim>& gradient) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int key = first_key + row_in_warp(half);
-    write_split_row<T>(params.sizes, params.grad_k, gradient, half, params.scale, key < work.sequence.k_length, work.sequence.batch,
-                       work.sequence.k_first + key * params.geometry.dilation, work.lane);
+    write_split_row<T>(params.sizes, params.grad_k, gradient, half, params.scale, key < work.sequence.k_length,
+                       work.sequence.batch, work.sequence.k_first + key * params.geometry.dilation, work.lane);
   }
 }
 
 template <class T, int kValueDim>
-__device__ __forceinline__ void write_grad_v(const BackwardParams& params, const Work& work, int first_key, const Accumulator<kValueDim>& gradient) {
+__device__ __forceinline__ void write_grad_v(const BackwardParams& params, const Work& work, int first_key,
+                                             const Accumulator<kValueDim>& gradient) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int key = first_key + row_in_warp(half);
-    uint4* row = piece_at(params.grad_v, work.sequence.batch, work.sequence.k_first + key * params.geometry.dilation, work.lane);
+    uint4* row =
+        piece_at(params.grad_v, work.sequence.batch, work.sequence.k_first + key * params.geometry.dilation, work.lane);
     write_row<T>(gradient, half, fast_reciprocal(1 - params.dropout_p), [&](int column, const uint4& piece) {
       if (key < work.sequence.k_length && column < params.sizes.value_dim) row[column / 8] = piece;
     });

@@ -31,14 +31,14 @@ struct Params {
 
 struct ForwardParams : Params {
   ForwardPlan plan;
-  const float* sink;   // [q_heads] or null
-  float* row_maxima;   // [splits * batch, q_heads, q_tokens] or null
+  const float* sink;  // [q_heads] or null
+  float* row_maxima;  // [splits * batch, q_heads, q_tokens] or null
 };
 
 struct BackwardParams : Params {
   BackwardPlan plan;
   HeadTensor grad_out;
-  const float* grad_lse;       // or null
+  const float* grad_lse;  // or null
   SplitTensor grad_q;
   SplitTensor grad_k;  // these two have a head for each lane of the plan, still to be summed
   HeadTensor grad_v;

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <limits>
+#include <span>
 #include <stdexcept>
 
 #include "kernels/attention/schedule.h"
 #include "kernels/common/arena.h"
-#include "kernels/common/knob.h"
 
 namespace torchweld::attention {
 
@@ -81,7 +81,8 @@ constexpr int64_t kCacheBytes = 8 << 20;  // of L2, for what the running blocks 
 
 inline int narrow(int64_t count) {
   // Leaves room for every block to draw one item past the end.
-  if (count > std::numeric_limits<int>::max() / 2) throw std::length_error("attention: more than 2^30 tiles in one call");
+  if (count > std::numeric_limits<int>::max() / 2)
+    throw std::length_error("attention: more than 2^30 tiles in one call");
   return static_cast<int>(count);
 }
 
@@ -96,8 +97,10 @@ inline Tiling make_tiling(const Geometry& geometry, bool of_keys, int tile_token
 
 // `cached_tokens` are as in Schedule. If `chained`, an item may wait for an earlier one, so none may be promised to a
 // block that has not started.
-inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, int64_t lanes, int64_t cached_tokens, bool chained, int most_blocks, Arena& arena) {
-  const int items = narrow(tiling.capacity * lanes), blocks = std::min(items, most_blocks), dealt = chained ? 0 : blocks;
+inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, int64_t lanes, int64_t cached_tokens,
+                              bool chained, int most_blocks, Arena& arena) {
+  const int items = narrow(tiling.capacity * lanes), blocks = std::min(items, most_blocks),
+            dealt = chained ? 0 : blocks;
   return {.tiling = tiling,
           .sequences = geometry.is_uniform() ? nullptr : arena.take<Sequence>(geometry.entries()),
           .lanes = static_cast<int>(lanes),
@@ -110,9 +113,11 @@ inline Schedule make_schedule(const Geometry& geometry, const Tiling& tiling, in
 // An item that takes all heads of a group sums their dK and dV for free. But fewer are better while items are too few
 // to fill the GPU, or so long that blocks drift too far apart to share queries in L2.
 inline int choose_members(int group, int64_t items_of_groups, int64_t item_bytes, int blocks) {
-  const int64_t kMostItemBytes = int64_t{knob("ITEM_MB", 24)} << 20;
+  constexpr int64_t kMostItemBytes = 20 << 20;
   int members = group;
-  while (members > 1 && (group % members != 0 || members * item_bytes > kMostItemBytes || items_of_groups * group < int64_t{2} * blocks * members)) --members;
+  while (members > 1 && (group % members != 0 || members * item_bytes > kMostItemBytes ||
+                         items_of_groups * group < int64_t{2} * blocks * members))
+    --members;
   return members;
 }
 
@@ -131,7 +136,8 @@ inline int choose_splits(int64_t items, int64_t keys, int blocks) {
   constexpr int kMostSplits = 128, kKeysWorthAnItem = 256, kKeysWorthCombining = 512;
   if (items >= 4 * blocks) return 1;
   const auto cost = [&](int splits) {
-    return ceil_div(items * splits, blocks) * (ceil_div(keys, splits) + kKeysWorthAnItem) + (splits > 1) * kKeysWorthCombining;
+    return ceil_div(items * splits, blocks) * (ceil_div(keys, splits) + kKeysWorthAnItem) +
+           (splits > 1) * kKeysWorthCombining;
   };
   int best = 1;
   for (int splits = 2; splits <= kMostSplits; ++splits) {
@@ -153,33 +159,43 @@ inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, in
   const int64_t items = sequences * ceil_div(queries, tile_tokens) * bundles;
   plan.splits = 4 * queries > keys && 2 * items > most_blocks ? 1 : planning::choose_splits(items, keys, most_blocks);
 
-  const int64_t cached_tokens = planning::kCacheBytes / (2 * (sizes.key_dim + sizes.value_dim)) * sizes.group() / plan.bundle * plan.splits;
+  const int64_t cached_tokens =
+      planning::kCacheBytes / (2 * (sizes.key_dim + sizes.value_dim)) * sizes.group() / plan.bundle * plan.splits;
   plan.schedule = planning::make_schedule(geometry, planning::make_tiling(geometry, false, tile_tokens, arena),
                                           int64_t{bundles} * plan.splits, cached_tokens, false, most_blocks, arena);
   if (plan.splits > 1) {
-    const int64_t token_stride = int64_t{sizes.q_heads} * sizes.value_dim, tokens = int64_t{plan.splits} * geometry.batch * geometry.q_tokens;
-    plan.partial_out = {arena.take<uint16_t>(tokens * token_stride), geometry.q_tokens * token_stride, token_stride, sizes.value_dim};
+    const int64_t token_stride = int64_t{sizes.q_heads} * sizes.value_dim,
+                  tokens = int64_t{plan.splits} * geometry.batch * geometry.q_tokens;
+    plan.partial_out = {arena.take<uint16_t>(tokens * token_stride), geometry.q_tokens * token_stride, token_stride,
+                        sizes.value_dim};
     plan.partial_lse = arena.take<float>(tokens * sizes.q_heads);
   }
   return plan;
 }
 
-inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, int tile_keys, bool deterministic, int most_blocks, Arena& arena) {
+// `spare` is aligned memory that may be used until the main kernel ends.
+inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, int tile_keys, bool deterministic,
+                                  int most_blocks, Arena& arena, std::span<std::byte> spare = {}) {
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
   const Tiling key_tiling = planning::make_tiling(geometry, true, tile_keys, arena);
   const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim;
-  const int64_t queries = std::min(ceil_div(int64_t{geometry.batch} * geometry.q_tokens, std::max(1, geometry.sequences())),
-                                   int64_t{geometry.band.left} + geometry.band.right + tile_keys);
-  plan.members = planning::choose_members(sizes.group(), int64_t{key_tiling.capacity} * sizes.k_heads, queries * token_bytes, most_blocks);
+  const int64_t queries =
+      std::min(ceil_div(int64_t{geometry.batch} * geometry.q_tokens, std::max(1, geometry.sequences())),
+               int64_t{geometry.band.left} + geometry.band.right + tile_keys);
+  plan.members = planning::choose_members(sizes.group(), int64_t{key_tiling.capacity} * sizes.k_heads,
+                                          queries * token_bytes, most_blocks);
 
   // In a fixed order, a key tile trails the one before it by a few steps. With this many lanes running at once, it is
   // drawn about that much later, and does not hold an SM while it waits.
-  const int kTrailingSteps = knob("TRAIL", 4);
-  const int64_t cached_tokens = deterministic ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : planning::kCacheBytes / token_bytes;
-  plan.schedule = planning::make_schedule(geometry, key_tiling, sizes.q_heads / plan.members, cached_tokens / plan.members, deterministic, most_blocks, arena);
+  constexpr int kTrailingSteps = 3;
+  const int64_t cached_tokens =
+      deterministic ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : planning::kCacheBytes / token_bytes;
+  plan.schedule = planning::make_schedule(geometry, key_tiling, sizes.q_heads / plan.members,
+                                          cached_tokens / plan.members, deterministic, most_blocks, arena);
   const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
-  plan.row_terms = arena.take<RowTerms>(row_tiles);
+  const bool fits_spare = row_tiles * sizeof(RowTerms) <= spare.size();
+  plan.row_terms = fits_spare ? reinterpret_cast<RowTerms*>(spare.data()) : arena.take<RowTerms>(row_tiles);
   plan.grad_q_sums = arena.take<float>(row_tiles * kBackwardRows * plan.padded_key_dim);
   plan.turns = deterministic ? arena.take<int>(2 * row_tiles) : nullptr;
   return plan;
@@ -192,7 +208,8 @@ struct ForwardItem {
   Range unmasked;        // keys that all its queries see
 
   TORCHWELD_HOST_DEVICE ForwardItem(const Band& band, const ForwardPlan& plan, const Work& work, int tile_keys)
-      : first_head(work.lane / plan.splits * plan.bundle), split(work.lane % plan.splits),
+      : first_head(work.lane / plan.splits * plan.bundle),
+        split(work.lane % plan.splits),
         first_query(work.tile * plan.schedule.tiling.tile_tokens) {
     const Mask mask(band, work.sequence);
     const Range keys = mask.keys_of_any(first_query, plan.schedule.tiling.tile_tokens);

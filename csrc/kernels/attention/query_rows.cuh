@@ -9,7 +9,8 @@ template <class T, bool kGeneral>
 class QueryRows {
  public:
   // The thread's warp holds the tile's rows from `warp_row`. `work` must outlive this.
-  __device__ __forceinline__ QueryRows(const ForwardParams& params, const Work& work, const ForwardItem& item, int warp_row)
+  __device__ __forceinline__ QueryRows(const ForwardParams& params, const Work& work, const ForwardItem& item,
+                                       int warp_row)
       : params_(params), sequence_(work.sequence), item_(item) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -25,23 +26,26 @@ class QueryRows {
     }
   }
 
-  // Turns the scores of the keys from `first_key` into the weights of their values.
-  template <int kKeys>
-  __device__ __forceinline__ void absorb(Accumulator<kKeys>& scores, int first_key) {
+  // Gives the weights of the keys from `first_key`, and brings `out` to their scale.
+  template <int kKeys, int kValueDim>
+  __device__ __forceinline__ Fragment<T, kKeys> absorb(Accumulator<kKeys>& scores, int first_key,
+                                                       Accumulator<kValueDim>& out) {
     if constexpr (kGeneral) cap_scores(params_, scores);
     if (!item_.unmasked.covers(first_key, kKeys)) {
-      mask_scores(scores, first_key, -kInfinity, [&](int half) { return visible_[half]; });
+      mask_scores(scores, first_key, [&](int half) { return visible_[half]; });
     }
-    softmax_.absorb(scores, unit() * kLog2e);
+    const bool must_search = first_key == item_.first_key || params_.row_maxima;
+    auto weights = softmax_.absorb<T>(scores, unit() * kLog2e, must_search, out);
     if (kGeneral && params_.dropout_seed) {
-      scores.for_each([&](float& weight, int half, int slot) {
-        const uint32_t code = dropout_code_[half] + first_key * dropout::kKeyStep + column_distance(slot) * dropout::kKeyStep;
-        weight = is_kept(params_, code) ? weight : 0.f;
-      });
+#pragma unroll
+      for (int index = 0; index < kKeys / 4; ++index) {
+        const uint32_t code = dropout_code_[index % 2] + first_key * dropout::kKeyStep +
+                              column_distance(index / 2 * 2) * dropout::kKeyStep;
+        weights.pairs[index] &= ~dropped_bits(params_, code, code + dropout::kKeyStep);
+      }
     }
+    return weights;
   }
-
-  __device__ __forceinline__ const RunningSoftmax& softmax() const { return softmax_; }
 
   template <int kValueDim>
   __device__ __forceinline__ void write(const Accumulator<kValueDim>& out) const {

@@ -13,8 +13,12 @@ struct Tiling {
   int* first_tiles;  // for each entry, and then the number of tiles
   int* owners;       // for each tile, its entry
 
-  TORCHWELD_HOST_DEVICE int length_of(const Sequence& sequence) const { return of_keys ? sequence.k_length : sequence.q_length; }
-  TORCHWELD_HOST_DEVICE int tiles_of(const Sequence& sequence) const { return ceil_div(length_of(sequence), tile_tokens); }
+  TORCHWELD_HOST_DEVICE int length_of(const Sequence& sequence) const {
+    return of_keys ? sequence.k_length : sequence.q_length;
+  }
+  TORCHWELD_HOST_DEVICE int tiles_of(const Sequence& sequence) const {
+    return ceil_div(length_of(sequence), tile_tokens);
+  }
 };
 
 struct Work {
@@ -45,7 +49,8 @@ struct Schedule {
   TORCHWELD_HOST_DEVICE Work locate(const Tiling& any, const Geometry& geometry, int number, int lane) const {
     if (number >= (sequences ? any.first_tiles[geometry.entries()] : any.capacity)) return {.entry = -1};
     const int entry = sequences ? any.owners[number] : number / any.tiles_of(whole_entry(geometry, 0));
-    return {sequences ? sequences[entry] : whole_entry(geometry, entry), entry, lane, number - first_tile(any, geometry, entry)};
+    return {sequences ? sequences[entry] : whole_entry(geometry, entry), entry, lane,
+            number - first_tile(any, geometry, entry)};
   }
 
   // Lanes go in groups that fit L2, and a group's longest tiles under a causal mask go first. The last group is widened

@@ -8,7 +8,9 @@
 namespace torchweld::attention {
 
 // Of the kernels' raw scores, which are q . k or, under a cap, a tanh.
-__device__ __forceinline__ float score_unit(const Params& params) { return params.softcap != 0 ? params.softcap : params.scale; }
+__device__ __forceinline__ float score_unit(const Params& params) {
+  return params.softcap != 0 ? params.softcap : params.scale;
+}
 
 template <int kColumns>
 __device__ __forceinline__ void cap_scores(const Params& params, Accumulator<kColumns>& scores) {
@@ -24,15 +26,16 @@ __device__ __forceinline__ uint32_t slots_before(int column) {
   return __funnelshift_lc(~0u, 0, distance / 8 * 2 + min(distance % 8, 2));
 }
 
-// Sets to `hidden` all but the columns `visible_to(half)`, which count from `first`.
+// Sets to -inf all but the columns `visible_to(half)`, which count from `first`.
 template <int kColumns, class VisibleTo>
-__device__ __forceinline__ void mask_scores(Accumulator<kColumns>& scores, int first, float hidden, const VisibleTo& visible_to) {
+__device__ __forceinline__ void mask_scores(Accumulator<kColumns>& scores, int first, const VisibleTo& visible_to) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Range visible = visible_to(half);
     const uint32_t slots = slots_before(visible.end - first) & ~slots_before(visible.begin - first);
 #pragma unroll
-    for (int slot = 0; slot < kColumns / 4; ++slot) scores(half, slot) = slots & 1u << slot ? scores(half, slot) : hidden;
+    for (int slot = 0; slot < kColumns / 4; ++slot)
+      scores(half, slot) = slots & 1u << slot ? scores(half, slot) : -kInfinity;
   }
 }
 
@@ -41,49 +44,77 @@ __device__ __forceinline__ uint32_t scramble(uint32_t code) {
 }
 
 // Queries and keys count from the start of their tensors.
-__device__ __forceinline__ uint32_t dropout_code(const Params& params, int batch, int head, uint32_t query, uint32_t key) {
+__device__ __forceinline__ uint32_t dropout_code(const Params& params, int batch, int head, uint32_t query,
+                                                 uint32_t key) {
   const uint32_t head_index = static_cast<uint32_t>(batch) * params.sizes.q_heads + head;
   return scramble(static_cast<uint32_t>(*params.dropout_seed) + head_index * dropout::kHeadStep) +
          query * dropout::kQueryStep + key * dropout::kKeyStep;
 }
 
-__device__ __forceinline__ bool is_kept(const Params& params, uint32_t code) { return scramble(code) >= params.dropout_threshold; }
+__device__ __forceinline__ bool is_kept(const Params& params, uint32_t code) {
+  return scramble(code) >= params.dropout_threshold;
+}
 
-// The softmax of a thread's two rows, over tiles of keys.
+// All ones in each half of a pair of 16-bit weights that is to be dropped.
+__device__ __forceinline__ uint32_t dropped_bits(const Params& params, uint32_t low_code, uint32_t high_code) {
+  return (is_kept(params, low_code) ? 0 : 0xffff) | (is_kept(params, high_code) ? 0 : 0xffff0000);
+}
+
+// The softmax of a thread's two rows, over tiles of keys. Weights are taken relative to an origin that need only be
+// near the largest score, so most tiles neither search for their maximum nor rescale what came before.
 struct RunningSoftmax {
-  float largest[2] = {-kInfinity, -kInfinity};  // raw scores
+  float largest[2] = {-kInfinity, -kInfinity};  // of the raw scores that were searched
   float sum[2] = {};                            // of this thread's columns only
-  float rescale[2];                             // what the last tile did to all earlier weights
 
-  // Rounded once, so that every use agrees on the origin of the exponentials.
-  __device__ __forceinline__ float origin(int half, float log2_unit) const { return __fmul_rn(largest[half], log2_unit); }
-
-  // Turns scores into weights.
-  template <int kColumns>
-  __device__ __forceinline__ void absorb(Accumulator<kColumns>& scores, float log2_unit) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float old_origin = origin(half, log2_unit);
-      float tops[2] = {largest[half], scores(half, 0)};
-#pragma unroll
-      for (int slot = 1; slot < kColumns / 4; ++slot) tops[slot % 2] = fmaxf(tops[slot % 2], scores(half, slot));
-      largest[half] = reduce_lanes(fmaxf(tops[0], tops[1]), kQuad, Max{});
-      const float new_origin = largest[half] == -kInfinity ? 0.f : origin(half, log2_unit);
-      rescale[half] = fast_exp2(old_origin - new_origin);
-      sum[half] *= rescale[half];
-#pragma unroll
-      for (int slot = 0; slot < kColumns / 4; ++slot) {
-        scores(half, slot) = fast_exp2(fmaf(scores(half, slot), log2_unit, -new_origin));
-        sum[half] += scores(half, slot);
-      }
-    }
+  // Rounded once, so that every use agrees on it.
+  __device__ __forceinline__ float origin(int half, float log2_unit) const {
+    return __fmul_rn(largest[half], log2_unit);
   }
 
-  template <int kColumns>
-  __device__ __forceinline__ void rescale_output(Accumulator<kColumns>& out) const {
-    // After the first tiles, a new maximum is rare.
-    if (__all_sync(kWholeWarp, rescale[0] == 1 && rescale[1] == 1)) return;
-    out.for_each([&](float& value, int half, int) { value *= rescale[half]; });
+  // Gives a tile's weights, after moving the origin if `must_search` or if they would be too large.
+  template <class T, int kKeys, int kValueDim>
+  __device__ __forceinline__ Fragment<T, kKeys> absorb(const Accumulator<kKeys>& scores, float log2_unit,
+                                                       bool must_search, Accumulator<kValueDim>& out) {
+    constexpr float kLargestSum = 256;  // far above a thread's sum of weights up to 1, and far below float16's limit
+    Fragment<T, kKeys> weights;
+    float tile_sums[2];
+    const auto weigh = [&](float first_origin, float second_origin) {
+      tile_sums[0] = tile_sums[1] = 0;
+      weights = make_fragment<T, kKeys>([&](int half, int slot) {
+        const float weight = fast_exp2(fmaf(scores(half, slot), log2_unit, half == 0 ? -first_origin : -second_origin));
+        tile_sums[half] += weight;
+        return weight;
+      });
+    };
+    if (!must_search) {
+      // A row that has seen nothing yet has its origin at -inf, and fails this test too.
+      weigh(origin(0, log2_unit), origin(1, log2_unit));
+      must_search = !__all_sync(kWholeWarp, tile_sums[0] + tile_sums[1] < kLargestSum);
+    }
+    if (must_search) {
+      const float first_origin = move_origin(scores, 0, log2_unit, out);
+      weigh(first_origin, move_origin(scores, 1, log2_unit, out));
+    }
+    sum[0] += tile_sums[0];
+    sum[1] += tile_sums[1];
+    return weights;
+  }
+
+ private:
+  template <int kKeys, int kValueDim>
+  __device__ __forceinline__ float move_origin(const Accumulator<kKeys>& scores, int half, float log2_unit,
+                                               Accumulator<kValueDim>& out) {
+    const float old_origin = origin(half, log2_unit);
+    float tops[2] = {largest[half], scores(half, 0)};
+#pragma unroll
+    for (int slot = 1; slot < kKeys / 4; ++slot) tops[slot % 2] = fmaxf(tops[slot % 2], scores(half, slot));
+    largest[half] = reduce_lanes(fmaxf(tops[0], tops[1]), kQuad, Max{});
+    const float new_origin = largest[half] == -kInfinity ? 0.f : origin(half, log2_unit);
+    const float rescale = fast_exp2(old_origin - new_origin);
+    sum[half] *= rescale;
+#pragma unroll
+    for (int slot = 0; slot < kValueDim / 4; ++slot) out(half, slot) *= rescale;
+    return new_origin;
   }
 };
 

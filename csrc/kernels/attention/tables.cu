@@ -32,7 +32,8 @@ __device__ void number_tiles(const Tiling& tiling, const Sequence& sequence, int
   for (int tile = max(first, 0); tile < min(first + tiles, tiling.capacity); ++tile) tiling.owners[tile] = entry;
 }
 
-__global__ void __launch_bounds__(kThreads) make_tables(const Geometry geometry, const Schedule schedule, const Tiling other) {
+__global__ void __launch_bounds__(kThreads)
+    make_tables(const Geometry geometry, const Schedule schedule, const Tiling other) {
   if (threadIdx.x == 0 && schedule.counter) *schedule.counter = 0;
   const int entries = geometry.entries();
   int total = 0, other_total = 0;
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) make_tables(const Geometry geometry,
     const int entry = first + threadIdx.x;
     Sequence sequence{};
     if (entry < entries) {
-      sequence = geometry.entry(entry, [](const AnyIndices& indices, int position) { return load(indices, position); }, require);
+      sequence = geometry.entry(
+          entry, [](const AnyIndices& indices, int position) { return load(indices, position); }, require);
       schedule.sequences[entry] = sequence;
     }
     number_tiles(schedule.tiling, sequence, entry, entries, total);
@@ -50,7 +52,8 @@ __global__ void __launch_bounds__(kThreads) make_tables(const Geometry geometry,
 
 }  // namespace
 
-cudaError_t launch_tables(const Geometry& geometry, const Schedule& schedule, const Tiling* other, cudaStream_t stream) {
+cudaError_t launch_tables(const Geometry& geometry, const Schedule& schedule, const Tiling* other,
+                          cudaStream_t stream) {
   return launch(make_tables, {1, kThreads}, stream, geometry, schedule, other ? *other : Tiling{});
 }
 

@@ -13,7 +13,9 @@ __device__ __forceinline__ float sigmoid(float z) {
 
 __device__ __forceinline__ float normal_cdf(float z) { return 0.5f + 0.5f * erff(z * 0.70710678118654752f); }
 
-__device__ __forceinline__ float normal_density(float z) { return 0.3989422804014327f * fast_exp2(-0.5f * kLog2e * z * z); }
+__device__ __forceinline__ float normal_density(float z) {
+  return 0.3989422804014327f * fast_exp2(-0.5f * kLog2e * z * z);
+}
 
 template <class T, Activation kActivation>
 __device__ __forceinline__ float activate(float z) {

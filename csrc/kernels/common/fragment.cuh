@@ -24,8 +24,12 @@ struct Accumulator {
   static constexpr int kSlots = Columns / 4;
   float values[Columns / 2];
 
-  __device__ __forceinline__ float& operator()(int half, int slot) { return values[slot / 2 * 4 + half * 2 + slot % 2]; }
-  __device__ __forceinline__ float operator()(int half, int slot) const { return values[slot / 2 * 4 + half * 2 + slot % 2]; }
+  __device__ __forceinline__ float& operator()(int half, int slot) {
+    return values[slot / 2 * 4 + half * 2 + slot % 2];
+  }
+  __device__ __forceinline__ float operator()(int half, int slot) const {
+    return values[slot / 2 * 4 + half * 2 + slot % 2];
+  }
 
   // Calls `visit(value, half, slot)`.
   template <class Visit>
@@ -94,10 +98,14 @@ template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t* pairs, uint32_t address) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(address)
+                 : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(address)
+                 : "memory");
   }
 }
 
@@ -127,11 +135,13 @@ __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& frag
     const uint32_t* pairs = fragment.pairs + 4 * step;
     const uint32_t address = matrix_row_address<kTransposed>(tile, first, step);
     if constexpr (kTransposed) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
-                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
     } else {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
-                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
     }
   }
 #endif
@@ -139,7 +149,8 @@ __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& frag
 
 // Pass a fragment from one group of warps to another that holds the same rows, through `slots[...][thread in group]`.
 template <class T, int kColumns, int kThreads>
-__device__ __forceinline__ void hand_over(const Fragment<T, kColumns>& fragment, uint4 (&slots)[kColumns / 16][kThreads]) {
+__device__ __forceinline__ void hand_over(const Fragment<T, kColumns>& fragment,
+                                          uint4 (&slots)[kColumns / 16][kThreads]) {
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
     const uint32_t* pairs = fragment.pairs + 4 * step;
@@ -161,7 +172,8 @@ __device__ __forceinline__ AnyFragment take_over(const uint4 (&slots)[AnyFragmen
 // Rounds one of this thread's rows, times `factor`, and calls `write(column, piece)` with 16 adjacent bytes at a time.
 // The quad trades values to make such pieces, so the whole warp must call.
 template <class T, int kColumns, class Write>
-__device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulator, int half, float factor, const Write& write) {
+__device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulator, int half, float factor,
+                                          const Write& write) {
   static_assert(kColumns % 32 == 0);
   const int place = lane_index() % kQuad;
 #pragma unroll

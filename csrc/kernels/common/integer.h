@@ -24,7 +24,9 @@ struct Range {
 
   TORCHWELD_HOST_DEVICE constexpr int size() const { return end > begin ? end - begin : 0; }
   TORCHWELD_HOST_DEVICE constexpr bool contains(int index) const { return index >= begin && index < end; }
-  TORCHWELD_HOST_DEVICE constexpr bool covers(int first, int count) const { return first >= begin && first + count <= end; }
+  TORCHWELD_HOST_DEVICE constexpr bool covers(int first, int count) const {
+    return first >= begin && first + count <= end;
+  }
 };
 
 }  // namespace torchweld

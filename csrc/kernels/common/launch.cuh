@@ -8,8 +8,8 @@
 
 #include "kernels/common/numeric.cuh"
 
-#define TORCHWELD_TRY(call)                                                  \
-  do {                                                                       \
+#define TORCHWELD_TRY(call)                                                         \
+  do {                                                                              \
     if (const cudaError_t status_ = (call); status_ != cudaSuccess) return status_; \
   } while (false)
 

@@ -48,7 +48,8 @@ template <bool kFromTop = false, class T>
 __device__ __forceinline__ T running_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T other = kFromTop ? __shfl_down_sync(kWholeWarp, value, distance) : __shfl_up_sync(kWholeWarp, value, distance);
+    const T other =
+        kFromTop ? __shfl_down_sync(kWholeWarp, value, distance) : __shfl_up_sync(kWholeWarp, value, distance);
     if (kFromTop ? lane_index() + distance < kWarpSize : lane_index() >= distance) value += other;
   }
   return value;

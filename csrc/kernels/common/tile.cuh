@@ -26,7 +26,9 @@ struct alignas(1024) Tile {
 
   __device__ __forceinline__ const uint4& piece(int row, int column) const { return pieces[offset(row, column) / 16]; }
 
-  __device__ __forceinline__ auto& slab(int index) { return reinterpret_cast<Tile<Rows, SlabColumns, SlabColumns>*>(this)[index]; }
+  __device__ __forceinline__ auto& slab(int index) {
+    return reinterpret_cast<Tile<Rows, SlabColumns, SlabColumns>*>(this)[index];
+  }
 };
 
 // The block's dynamic shared memory. A kernel that calls this must have no static shared memory before it.

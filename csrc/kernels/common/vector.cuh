@@ -22,7 +22,9 @@ struct Vector {
   uint4 bits;
 
   __device__ __forceinline__ static Vector load(const T* address) { return {*reinterpret_cast<const uint4*>(address)}; }
-  __device__ __forceinline__ void store(T* address) const { *reinterpret_cast<uint4*>(address) = bits; }
+
+  // To global memory. Given a plain assignment, the compiler sometimes emits four stores.
+  __device__ __forceinline__ void store(T* address) const { __stwb(reinterpret_cast<uint4*>(address), bits); }
 
   __device__ __forceinline__ Floats<kSize> unpack() const {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -75,7 +77,9 @@ struct Peeled {
 
   // The head and the tail together.
   __device__ __forceinline__ int edges() const { return head + tail; }
-  __device__ __forceinline__ int edge(int index) const { return index < head ? index : index + vectors * kVectorSize<T>; }
+  __device__ __forceinline__ int edge(int index) const {
+    return index < head ? index : index + vectors * kVectorSize<T>;
+  }
 };
 
 // Calls `use(i, fetch(i))` for i = first, first + step, ... below `end`, keeping `kInFlight` fetches in flight.

@@ -25,19 +25,22 @@ __device__ __forceinline__ TileOperand<AnyTile, true> columns_from(const AnyTile
 
 // 16 vectors of an operand, from `vector`, at the 16 summed indices from 16 * step.
 template <class AnyTile, bool kTransposed>
-__device__ __forceinline__ void fetch_square(uint32_t (&pairs)[4], const TileOperand<AnyTile, kTransposed>& operand, int vector, int step) {
+__device__ __forceinline__ void fetch_square(uint32_t (&pairs)[4], const TileOperand<AnyTile, kTransposed>& operand,
+                                             int vector, int step) {
   load_matrices<kTransposed>(pairs, matrix_row_address<kTransposed>(operand.tile, operand.first + vector, step));
 }
 
 template <class T, int kColumns>
-__device__ __forceinline__ void fetch_square(uint32_t (&pairs)[4], const Fragment<T, kColumns>& operand, int /*vector*/, int step) {
+__device__ __forceinline__ void fetch_square(uint32_t (&pairs)[4], const Fragment<T, kColumns>& operand, int /*vector*/,
+                                             int step) {
 #pragma unroll
   for (int index = 0; index < 4; ++index) pairs[index] = operand.pairs[4 * step + index];
 }
 
 template <class T>
 __device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high), "C"(PtxType<T>::kName));
 }

@@ -58,7 +58,8 @@ struct Totals {
 __device__ __forceinline__ float pivot_of(float target_logit) { return isfinite(target_logit) ? target_logit : 0.f; }
 
 template <class T, bool kPlain>
-__global__ void __launch_bounds__(kMaxThreads) scan_segments(const Params params, const Segments segments, Segment* results) {
+__global__ void __launch_bounds__(kMaxThreads)
+    scan_segments(const Params params, const Segments segments, Segment* results) {
   const uint32_t token = blockIdx.x / segments.per_row;
   const int target = target_of(params, token);
   if (target == kIgnored) return;
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(kMaxThreads) scan_segments(const Params params
     scan.add(logits);
     if (!kPlain && params.label_smoothing > 0) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) scan.spread += weight_of(params, column + i) * (logits[i] - pivot_of(target_logit));
+      for (int i = 0; i < kSize; ++i)
+        scan.spread += weight_of(params, column + i) * (logits[i] - pivot_of(target_logit));
     }
   };
   stream_segment(
@@ -130,7 +132,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads) finish_batch(const ForwardParams params, const Totals* of_blocks, int blocks) {
+__global__ void __launch_bounds__(kMaxThreads)
+    finish_batch(const ForwardParams params, const Totals* of_blocks, int blocks) {
   Totals totals{};
   for (int block = threadIdx.x; block < blocks; block += kMaxThreads) totals = totals + of_blocks[block];
   totals = reduce_block(totals);
@@ -155,8 +158,10 @@ cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
     return launch(is_plain(params) ? scan_segments<T, true> : scan_segments<T, false>, {scan_blocks, segments.threads},
                   stream, params, segments, results);
   }));
-  TORCHWELD_TRY(launch(finish_tokens, {finish_blocks, kFinishThreads}, stream, params, results, segments.per_row, of_blocks));
-  return finish_blocks == 1 ? cudaSuccess : launch(finish_batch, {1, kMaxThreads}, stream, params, of_blocks, finish_blocks);
+  TORCHWELD_TRY(
+      launch(finish_tokens, {finish_blocks, kFinishThreads}, stream, params, results, segments.per_row, of_blocks));
+  return finish_blocks == 1 ? cudaSuccess
+                            : launch(finish_batch, {1, kMaxThreads}, stream, params, of_blocks, finish_blocks);
 }
 
 }  // namespace torchweld::cross_entropy

@@ -8,7 +8,8 @@ namespace torchweld::cross_entropy {
 
 enum class Reduction { kNone, kSum, kMean };
 
-// Contiguous rows of any alignment. Row r starts at (r % inner_count) * inner_stride + (r / inner_count) * outer_stride.
+// Contiguous rows of any alignment. Row r starts at (r % inner_count) * inner_stride + (r / inner_count) *
+// outer_stride.
 struct Rows {
   void* data;
   int64_t inner_count, inner_stride, outer_stride;

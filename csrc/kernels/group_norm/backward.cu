@@ -6,11 +6,13 @@ namespace {
 constexpr int kMaxSampleLanes = 32;
 
 // Adds each channel's sums over the batch. A block takes 32 channels, with one warp for each lane of samples.
-__global__ void __launch_bounds__(kMaxSampleLanes* kWarpSize) parameter_gradients(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxSampleLanes* kWarpSize)
+    parameter_gradients(const __grid_constant__ Params params) {
   __shared__ Pair<double> of_warps[kMaxSampleLanes][kWarpSize];
   const Sizes& sizes = params.sizes;
   const Pair<float>* channel_sums = scratch<float>(params, Workspace(sizes, params.plan, true).channel_sums);
-  const int channel = blockIdx.x * kWarpSize + lane_index(), warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
+  const int channel = blockIdx.x * kWarpSize + lane_index(), warp = threadIdx.x / kWarpSize,
+            warps = blockDim.x / kWarpSize;
 
   Pair<double> total{};
   if (channel < sizes.channels) {

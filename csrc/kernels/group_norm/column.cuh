@@ -7,7 +7,8 @@
 namespace torchweld::group_norm {
 
 // Vectors come by cp.async, through slots of the thread's own in shared memory, so that loads stay in flight without
-// holding registers. With `kKept` there is a slot for each, and the column can be walked twice; otherwise they form a ring.
+// holding registers. With `kKept` there is a slot for each, and the column can be walked twice; otherwise they form a
+// ring.
 template <class Pass, Layout kLayout, bool kKept>
 class Column {
  public:
@@ -40,8 +41,8 @@ class Column {
   __device__ __forceinline__ void start_loading() const {
     if constexpr (kLoadSize > 1) {
 #pragma unroll 1
-    for (int load = 0; load < kRingSlots; ++load) fetch(load);
-}
+      for (int load = 0; load < kRingSlots; ++load) fetch(load);
+    }
   }
 
   // Calls `use(offset, x, grad_out)` with the Floats of each vector and each unaligned element. Forward gets x twice.
@@ -50,7 +51,9 @@ class Column {
     if constexpr (kLoadSize == 1) {
       stream<8>(
           0, loads_, 1, [&](int load) { return element_at(first_ + load * step_); },
-          [&](int load, const Elements& elements) { use(first_ + load * step_, elements.x.unpack(), elements.grad_out.unpack()); });
+          [&](int load, const Elements& elements) {
+            use(first_ + load * step_, elements.x.unpack(), elements.grad_out.unpack());
+          });
     } else {
 #pragma unroll(kChannels == 1 ? 2 : 1)
       for (int load = 0; load < loads_; ++load) {
@@ -82,17 +85,22 @@ class Column {
 
   __device__ __forceinline__ Peeled<T> peeled() const { return {input(0) + start_, pixels_}; }
 
-  __device__ __forceinline__ uint4* slot(int load, int which) const { return stash_ + ((kKept ? load : load & (kRingSlots - 1)) * kInputs + which) * blockDim.x; }
+  __device__ __forceinline__ uint4* slot(int load, int which) const {
+    return stash_ + ((kKept ? load : load & (kRingSlots - 1)) * kInputs + which) * blockDim.x;
+  }
 
   __device__ __forceinline__ void fetch(int load) const {
     if (load < loads_) {
 #pragma unroll
-      for (int which = 0; which < kInputs; ++which) copy_async(shared_address(slot(load, which)), input(which) + first_ + load * step_);
+      for (int which = 0; which < kInputs; ++which)
+        copy_async(shared_address(slot(load, which)), input(which) + first_ + load * step_);
     }
     commit_copies();
   }
 
-  __device__ __forceinline__ Elements element_at(int64_t offset) const { return {{input(0)[offset]}, {input(kInputs - 1)[offset]}}; }
+  __device__ __forceinline__ Elements element_at(int64_t offset) const {
+    return {{input(0)[offset]}, {input(kInputs - 1)[offset]}};
+  }
 
   const Params& params_;
   uint4* stash_;

@@ -18,7 +18,9 @@ constexpr int kJoinThreads = 256;
 
 // The terms of a vector of channels take most of a thread's registers.
 template <class Pass, Layout kLayout>
-constexpr int kMaxRegisters = kLayout == Layout::kPixelVectors ? 64 : Pass::kInputs == 1 ? 80 : 96;
+constexpr int kMaxRegisters = kLayout == Layout::kPixelVectors ? 64
+                              : Pass::kInputs == 1             ? 80
+                                                               : 96;
 
 struct SharedArrays {
   uint4* stash;
@@ -44,7 +46,10 @@ template <class Pass, Layout kLayout, bool kKept>
 class TileWorker {
  public:
   __device__ __forceinline__ TileWorker(const Params& params, uint32_t block)
-      : tile(params.sizes, params.plan, block), shared(params.plan), params_(params), column_(params, tile, shared.stash) {
+      : tile(params.sizes, params.plan, block),
+        shared(params.plan),
+        params_(params),
+        column_(params, tile, shared.stash) {
     column_.start_loading();
   }
 
@@ -69,7 +74,8 @@ class TileWorker {
     Pair<float> sums[kChannels] = {};
     column_.template for_each<true>([&]<int kSize>(int64_t, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) sums[i % kChannels] = sums[i % kChannels] + Pass::summands(terms[i % kChannels], x[i], grad_out[i]);
+      for (int i = 0; i < kSize; ++i)
+        sums[i % kChannels] = sums[i % kChannels] + Pass::summands(terms[i % kChannels], x[i], grad_out[i]);
     });
     if constexpr (kAlongPixels) sums[0] = reduce_lanes(sums[0], min(plan.lanes, kWarpSize));
 #pragma unroll
@@ -77,10 +83,12 @@ class TileWorker {
     __syncthreads();
 
     const int columns = tile.channels.size() / kChannels;
-    const int parts = kAlongPixels ? ceil_div(plan.lanes, kWarpSize) : plan.lanes, spacing = kAlongPixels ? kWarpSize : plan.columns();
+    const int parts = kAlongPixels ? ceil_div(plan.lanes, kWarpSize) : plan.lanes,
+              spacing = kAlongPixels ? kWarpSize : plan.columns();
     for_each_channel([&](int index) {
       const int within = kChannels == 1 ? 0 : index / columns, which = index - within * columns;
-      const Pair<float>* of_lanes = shared.lane_sums + within * blockDim.x + (kAlongPixels ? which * plan.lanes : which);
+      const Pair<float>* of_lanes =
+          shared.lane_sums + within * blockDim.x + (kAlongPixels ? which * plan.lanes : which);
       Pair<float> total{};
 #pragma unroll 8
       for (int part = 0; part < parts; ++part) total = total + of_lanes[part * spacing];
@@ -94,12 +102,13 @@ class TileWorker {
     using T = typename Pass::T;
     Terms terms[kChannels];
     share_terms(terms, terms_of);
-    column_.template for_each<!kKept>([&]<int kSize>(int64_t offset, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
-      Floats<kSize> result;
+    column_.template for_each<!kKept>(
+        [&]<int kSize>(int64_t offset, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
+          Floats<kSize> result;
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) result[i] = Pass::map(terms[i % kChannels], x[i], grad_out[i]);
-      Vector<T, kSize>::pack(result).store(static_cast<T*>(params_.result) + offset);
-    });
+          for (int i = 0; i < kSize; ++i) result[i] = Pass::map(terms[i % kChannels], x[i], grad_out[i]);
+          Vector<T, kSize>::pack(result).store(static_cast<T*>(params_.result) + offset);
+        });
   }
 
   const Tile tile;
@@ -200,7 +209,8 @@ __global__ void __launch_bounds__(kJoinThreads, 1) join_tiles(const __grid_const
     }
   }
   shares = reduce_block(shares);
-  if (threadIdx.x == 0) Pass::stored_group(params, sample, group) = Pass::finish_group(params, member, group_means(params, shares));
+  if (threadIdx.x == 0)
+    Pass::stored_group(params, sample, group) = Pass::finish_group(params, member, group_means(params, shares));
 }
 
 template <class Pass, Layout kLayout>
@@ -220,9 +230,11 @@ cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
   if (plan.fused) return launch(fused_tiles<Pass, kLayout>, grid, stream, params);
 
   const int team = static_cast<int>(std::bit_floor<unsigned>(std::min(plan.splits, kWarpSize)));
-  const int join_threads = static_cast<int>(std::min<int64_t>(kJoinThreads, round_up(int64_t{team} * params.sizes.group_channels(), kWarpSize)));
+  const int join_threads = static_cast<int>(
+      std::min<int64_t>(kJoinThreads, round_up(int64_t{team} * params.sizes.group_channels(), kWarpSize)));
   TORCHWELD_TRY(launch(sum_tiles<typename Pass::SummingPass, kLayout>, grid, stream, params));
-  TORCHWELD_TRY(launch(join_tiles<typename Pass::JoiningPass>, {params.sizes.batch * params.sizes.groups, join_threads}, stream, params, team));
+  TORCHWELD_TRY(launch(join_tiles<typename Pass::JoiningPass>, {params.sizes.batch * params.sizes.groups, join_threads},
+                       stream, params, team));
   return launch(map_tiles<Pass, kLayout>, grid, stream, params);
 }
 
@@ -231,8 +243,10 @@ cudaError_t launch_pass(const Params& params, cudaStream_t stream) {
   return with_type(params.sizes.dtype, [&]<class T>() {
     return with_activation(params.activation, [&]<Activation kActivation>() {
       using Pass = AnyPass<T, kActivation>;
-      if (params.plan.layout == Layout::kPixelVectors) return launch_layout<Pass, Layout::kPixelVectors>(params, stream);
-      if (params.plan.layout == Layout::kChannelVectors) return launch_layout<Pass, Layout::kChannelVectors>(params, stream);
+      if (params.plan.layout == Layout::kPixelVectors)
+        return launch_layout<Pass, Layout::kPixelVectors>(params, stream);
+      if (params.plan.layout == Layout::kChannelVectors)
+        return launch_layout<Pass, Layout::kChannelVectors>(params, stream);
       return launch_layout<Pass, Layout::kChannelScalars>(params, stream);
     });
   });

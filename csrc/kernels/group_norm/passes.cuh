@@ -12,7 +12,9 @@ template <class Number>
 struct alignas(2 * sizeof(Number)) Pair {
   Number first, second;
 
-  __device__ __forceinline__ Pair operator+(const Pair& other) const { return {first + other.first, second + other.second}; }
+  __device__ __forceinline__ Pair operator+(const Pair& other) const {
+    return {first + other.first, second + other.second};
+  }
 };
 
 // A channel's constants. With d = x - center, the norm before its activation is z = d * scale + shift, and the input's
@@ -64,7 +66,8 @@ struct ForwardPass {
   // `pixels` are those that the block takes.
   __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel, Range pixels) {
     const auto element = [&](int in_channel, int pixel) {
-      return static_cast<float>(static_cast<const T*>(params.input)[offset_of(params.sizes, sample, in_channel, pixel)]);
+      return static_cast<float>(
+          static_cast<const T*>(params.input)[offset_of(params.sizes, sample, in_channel, pixel)]);
     };
     const auto probe = [&](int sevenths) { return element(channel, pixels.begin + pixels.size() / 7 * sevenths); };
     const float a = probe(1), b = probe(3), c = probe(5);
@@ -88,19 +91,25 @@ struct ForwardPass {
 
   __device__ __forceinline__ static void keep_channel_sums(const Params&, int64_t, int, const Pair<double>&) {}
 
-  __device__ __forceinline__ static Pair<double> share_of_group(const Channel&, const Pair<double>& sums) { return sums; }
+  __device__ __forceinline__ static Pair<double> share_of_group(const Channel&, const Pair<double>& sums) {
+    return sums;
+  }
 
-  __device__ __forceinline__ static Group finish_group(const Params& params, const Channel& member, const Pair<double>& means) {
+  __device__ __forceinline__ static Group finish_group(const Params& params, const Channel& member,
+                                                       const Pair<double>& means) {
     const double mean = member.origin + means.first, variance = means.second - means.first * means.first;
     const float rounded = static_cast<float>(mean);
-    return {rounded, static_cast<float>(mean - rounded), rsqrtf(static_cast<float>(variance < 0 ? 0 : variance) + params.eps)};
+    return {rounded, static_cast<float>(mean - rounded),
+            rsqrtf(static_cast<float>(variance < 0 ? 0 : variance) + params.eps)};
   }
 
   __device__ __forceinline__ static Group& stored_group(const Params& params, int64_t sample, int group) {
     return statistics_of(params, sample, group);
   }
 
-  __device__ __forceinline__ static Terms mapping_terms(const Channel& channel, const Group& group) { return norm_terms(channel, group); }
+  __device__ __forceinline__ static Terms mapping_terms(const Channel& channel, const Group& group) {
+    return norm_terms(channel, group);
+  }
 
   __device__ __forceinline__ static float map(const Terms& terms, float x, float /*grad_out*/) {
     return activate<T, kActivation>(fmaf(x - terms.center, terms.scale, terms.shift));
@@ -116,15 +125,19 @@ struct BackwardPass {
   using JoiningPass = BackwardPass<float, Activation::kNone>;
   static constexpr int kInputs = 2;
 
-  __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel, Range /*pixels*/) {
+  __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel,
+                                                     Range /*pixels*/) {
     return {load_or(params.weight, channel, 1), load_or(params.bias, channel, 0),
             statistics_of(params, sample, channel / params.sizes.group_channels())};
   }
 
-  __device__ __forceinline__ static Terms summing_terms(const Channel& channel) { return norm_terms(channel, channel.group); }
+  __device__ __forceinline__ static Terms summing_terms(const Channel& channel) {
+    return norm_terms(channel, channel.group);
+  }
 
   __device__ __forceinline__ static Pair<float> summands(const Terms& terms, float x, float grad_out) {
-    const float d = x - terms.center, dz = through_activation<T, kActivation>(grad_out, fmaf(d, terms.scale, terms.shift));
+    const float d = x - terms.center,
+                dz = through_activation<T, kActivation>(grad_out, fmaf(d, terms.scale, terms.shift));
     return {dz, dz * d};
   }
 
@@ -132,7 +145,8 @@ struct BackwardPass {
     return {sums.first, (sums.second - sums.first * channel.group.mean_rest) * channel.group.inverse_deviation};
   }
 
-  __device__ __forceinline__ static void keep_channel_sums(const Params& params, int64_t sample, int channel, const Pair<double>& sums) {
+  __device__ __forceinline__ static void keep_channel_sums(const Params& params, int64_t sample, int channel,
+                                                           const Pair<double>& sums) {
     Pair<float>* kept = scratch<float>(params, Workspace(params.sizes, params.plan, true).channel_sums);
     kept[sample * params.sizes.channels + channel] = {static_cast<float>(sums.first), static_cast<float>(sums.second)};
   }
@@ -146,7 +160,8 @@ struct BackwardPass {
   }
 
   __device__ __forceinline__ static Group& stored_group(const Params& params, int64_t sample, int group) {
-    return scratch<float>(params, Workspace(params.sizes, params.plan, true).group_means)[sample * params.sizes.groups + group];
+    return scratch<float>(params,
+                          Workspace(params.sizes, params.plan, true).group_means)[sample * params.sizes.groups + group];
   }
 
   __device__ __forceinline__ static Terms mapping_terms(const Channel& channel, const Group& means) {
@@ -158,7 +173,8 @@ struct BackwardPass {
   }
 
   __device__ __forceinline__ static float map(const Terms& terms, float x, float grad_out) {
-    const float d = x - terms.center, dz = through_activation<T, kActivation>(grad_out, fmaf(d, terms.scale, terms.shift));
+    const float d = x - terms.center,
+                dz = through_activation<T, kActivation>(grad_out, fmaf(d, terms.scale, terms.shift));
     return fmaf(dz, terms.scale, fmaf(d, terms.slope, terms.offset));
   }
 };

@@ -13,7 +13,6 @@
 
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
-#include "kernels/common/knob.h"
 
 namespace torchweld::group_norm {
 
@@ -78,7 +77,8 @@ inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int threa
   Plan plan{.layout = layout_of(sizes), .column_channels = column_channels(sizes), .tile_channels = tile_channels};
   const int pixels_per_load = plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1;
   plan.channel_tiles = ceil_div(sizes.channels, tile_channels);
-  plan.tile_pixels = round_up(ceil_div(sizes.pixels, splits), splits == 1 || sizes.channels_last ? pixels_per_load : kLineBytes / size_of(sizes.dtype));
+  plan.tile_pixels = round_up(ceil_div(sizes.pixels, splits),
+                              splits == 1 || sizes.channels_last ? pixels_per_load : kLineBytes / size_of(sizes.dtype));
   plan.splits = ceil_div(sizes.pixels, plan.tile_pixels);
   plan.lanes = std::clamp(thread_goal / plan.columns(), 1, plan.tile_pixels / pixels_per_load);
   // The lanes of a channel are neighbours there, and add their sums by shuffles.
@@ -88,29 +88,33 @@ inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int threa
 }
 
 inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  const int kSmallTileBytes = knob("GN_SMALL", 16) * 1024, kGoodTileBytes = knob("GN_GOOD", 90) * 1024;
+  // Large tiles pay best for a block's barriers. 320 threads suit the common 10, 20, 40 or 80 channels of a group.
+  constexpr int kThreads = 320, kSmallTileBytes = 16 * 1024, kGoodTileBytes = 90 * 1024, kSectorBytes = 32;
   const int element_bytes = size_of(sizes.dtype);
   const int64_t channel_bytes = int64_t{sizes.pixels} * element_bytes * inputs;
-  // With channels innermost, a tile's part of a pixel should fill whole 32-byte sectors.
-  const int64_t sector_channels = sizes.channels_last ? knob("GN_SECTOR", 32) / element_bytes : 1;
+  // With channels innermost, a tile's part of a pixel should fill whole sectors.
+  const int64_t sector_channels = sizes.channels_last ? kSectorBytes / element_bytes : 1;
   const int64_t unit = std::min<int64_t>(std::lcm(sizes.group_channels(), sector_channels), sizes.channels);
   if (unit > kMaxTileChannels) return std::nullopt;
 
-  const int64_t most_units = std::min<int64_t>(ceil_div(sizes.channels, unit), std::max<int64_t>(1, 256 * column_channels(sizes) / unit));
-  const int64_t units = std::clamp<int64_t>(kSmallTileBytes / (unit * channel_bytes), 1, std::min(most_units, kMaxTileChannels / unit));
+  const int64_t most_units =
+      std::min<int64_t>(ceil_div(sizes.channels, unit), std::max<int64_t>(1, kThreads * column_channels(sizes) / unit));
+  const int64_t units =
+      std::clamp<int64_t>(kSmallTileBytes / (unit * channel_bytes), 1, std::min(most_units, kMaxTileChannels / unit));
   const int tile_channels = static_cast<int>(std::min<int64_t>(units * unit, sizes.channels));
   const int64_t bytes = tile_channels * channel_bytes, tiles = sizes.batch * ceil_div(sizes.channels, tile_channels);
 
   int splits = 1;
   while (splits < hardware.largest_cluster &&
-         (bytes > splits * kGoodTileBytes || (tiles * splits < hardware.multiprocessors && bytes > splits * kSmallTileBytes))) {
+         (bytes > splits * kGoodTileBytes ||
+          (tiles * splits < hardware.multiprocessors && bytes > splits * kSmallTileBytes))) {
     splits *= 2;
   }
   // Two blocks must share a Hopper SM, so that one's loads overlap the other's stores.
   const int most_bytes = std::min(113 * 1024, hardware.shared_bytes);
   if (bytes > int64_t{splits} * most_bytes) return std::nullopt;
 
-  Plan plan = arrange(sizes, tile_channels, splits, knob("GN_FTHREADS", 256));
+  Plan plan = arrange(sizes, tile_channels, splits, kThreads);
   plan.fused = true;
   if (plan.layout != Layout::kChannelScalars) {
     const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
@@ -120,14 +124,17 @@ inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware&
 }
 
 inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  const int kThreads = knob("GN_THREADS", 256), kLeastTileBytes = 16 * 1024, kMostTileBytes = knob("GN_TILE", 128) * 1024;
+  constexpr int kThreads = 256, kTilesForEachSm = 8, kLeastTileBytes = 16 * 1024, kMostTileBytes = 256 * 1024;
   const int64_t element_bytes = size_of(sizes.dtype) * inputs;
   const int64_t total_bytes = sizes.batch * sizes.channels * sizes.pixels * element_bytes;
-  const int64_t tile_bytes = std::clamp<int64_t>(total_bytes / (knob("GN_WAVES", 8) * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
+  const int64_t tile_bytes =
+      std::clamp<int64_t>(total_bytes / (kTilesForEachSm * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
 
   const int all_columns = sizes.channels / column_channels(sizes);
-  const int64_t most_columns = sizes.channels_last ? (layout_of(sizes) == Layout::kChannelVectors ? (all_columns % 16 == 8 ? 8 : 16) : 128)
-                                                   : std::clamp<int64_t>(tile_bytes / (sizes.pixels * element_bytes), 1, kThreads / 2);
+  int64_t most_columns = kThreads / 2;
+  if (layout_of(sizes) == Layout::kChannelVectors) most_columns = all_columns % 16 == 8 ? 8 : 16;  // whole cache lines
+  if (layout_of(sizes) == Layout::kPixelVectors)
+    most_columns = std::clamp<int64_t>(tile_bytes / (sizes.pixels * element_bytes), 1, most_columns);
   const int columns = ceil_div(all_columns, static_cast<int>(ceil_div(all_columns, most_columns)));
   const int tile_channels = columns * column_channels(sizes);
   const int64_t splits = ceil_div(int64_t{tile_channels} * sizes.pixels * element_bytes, tile_bytes);
@@ -140,7 +147,7 @@ inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
 
 inline Plan plan_launch(const Sizes& sizes, bool backward, const Hardware& hardware) {
   const int inputs = backward ? 2 : 1;
-  const std::optional<Plan> fused = knob("GN_FUSE", 1) ? planning::fused(sizes, inputs, hardware) : std::nullopt;
+  const std::optional<Plan> fused = planning::fused(sizes, inputs, hardware);
   return fused ? *fused : planning::split(sizes, inputs, hardware);
 }
 
@@ -151,10 +158,14 @@ struct Tile {
   Range channels, pixels;
 
   TORCHWELD_HOST_DEVICE Tile(const Sizes& sizes, const Plan& plan, uint32_t block)
-      : sample(block / plan.splits / plan.channel_tiles), split(static_cast<int>(block % plan.splits)) {
-    const int first_channel = static_cast<int>(block / plan.splits % plan.channel_tiles) * plan.tile_channels;
-    channels = {first_channel, std::min(first_channel + plan.tile_channels, sizes.channels)};
-    pixels = {split * plan.tile_pixels, std::min((split + 1) * plan.tile_pixels, sizes.pixels)};
+      : sample(block / plan.splits / plan.channel_tiles),
+        split(static_cast<int>(block % plan.splits)),
+        channels(part(static_cast<int>(block / plan.splits % plan.channel_tiles), plan.tile_channels, sizes.channels)),
+        pixels(part(split, plan.tile_pixels, sizes.pixels)) {}
+
+ private:
+  TORCHWELD_HOST_DEVICE static Range part(int index, int size, int whole) {
+    return {index * size, std::min((index + 1) * size, whole)};
   }
 };
 

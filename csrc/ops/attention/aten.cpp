@@ -43,18 +43,22 @@ std::vector<Part> find_parts(const Call& call) {
   geometry.leftpad_k = fetch(call.leftpad_k);
   const int64_t batch_entries = on_host.empty() ? std::exchange(geometry.batch, 1) : 1;
 
-  const auto read = [](const AnyIndices& indices, int position) { return static_cast<const int64_t*>(indices.data)[position]; };
+  const auto read = [](const AnyIndices& indices, int position) {
+    return static_cast<const int64_t*>(indices.data)[position];
+  };
   const auto require = [&](bool holds, Geometry::Fault fault) {
     using enum Geometry::Fault;
-    TORCH_CHECK_VALUE(holds || fault != kPacking, call.op, ": cu_seqlens_q and cu_seqlens_k must rise from 0 to at most the ",
-                      geometry.q_tokens, " queries and ", geometry.k_tokens, " keys");
+    TORCH_CHECK_VALUE(holds || fault != kPacking, call.op,
+                      ": cu_seqlens_q and cu_seqlens_k must rise from 0 to at most the ", geometry.q_tokens,
+                      " queries and ", geometry.k_tokens, " keys");
     TORCH_CHECK_VALUE(holds, call.op, fault == kUsedKeys ? ": seqused_k" : ": leftpad_k", " must be between 0 and the ",
                       geometry.k_tokens, " keys");
   };
   std::vector<Part> parts;
   for (int index = 0; index < geometry.entries(); ++index) {
     const Sequence sequence = geometry.entry(index, read, require);
-    if (sequence.q_length > 0 && !sequence.is_spare() && call.q.numel() > 0) parts.push_back({sequence, batch_entries, geometry.dilation});
+    if (sequence.q_length > 0 && !sequence.is_spare() && call.q.numel() > 0)
+      parts.push_back({sequence, batch_entries, geometry.dilation});
   }
   return parts;
 }
@@ -69,7 +73,11 @@ Tensor joined(const Tensor& main, const Tensor& rope) {
 class Block {
  public:
   Block(const Call& call, const Part& part, int64_t start, int64_t length)
-      : call_(call), part_(part), band_(call.geometry().band), start_(static_cast<int>(start)), length_(static_cast<int>(length)),
+      : call_(call),
+        part_(part),
+        band_(call.geometry().band),
+        start_(static_cast<int>(start)),
+        length_(static_cast<int>(length)),
         keys_(Mask(band_, part.sequence).keys_of_any(start_, length_)) {}
 
   bool sees_keys() const { return keys_.size() > 0; }
@@ -85,7 +93,9 @@ class Block {
   Tensor times(const Tensor& rows, const Tensor& matrices) const {
     return grouped(rows).matmul(matrices).view({rows.size(0), rows.size(1), length_, matrices.size(3)});
   }
-  Tensor summed_over_queries(const Tensor& pairs, const Tensor& rows) const { return grouped(pairs).mT().matmul(grouped(rows)); }
+  Tensor summed_over_queries(const Tensor& pairs, const Tensor& rows) const {
+    return grouped(pairs).mT().matmul(grouped(rows));
+  }
 
   Tensor capped_scores(const Tensor& queries, const Tensor& part_k) const {
     const Tensor scores = times(queries, within(part_k).mT());
@@ -120,11 +130,15 @@ class Block {
     const Tensor codes = scramble(*call_.dropout_seed + head_indices * int64_t{dropout::kHeadStep}) +
                          positions(sequence.q_first + start_, length_).unsqueeze(1) * int64_t{dropout::kQueryStep} +
                          positions(sequence.k_first + keys_.begin, keys_.size()) * int64_t{dropout::kKeyStep};
-    return (scramble(codes) >= int64_t{dropout::threshold(call_.dropout_p)}).to(wide_dtype(call_.q)).div_(1 - call_.dropout_p);
+    return (scramble(codes) >= int64_t{dropout::threshold(call_.dropout_p)})
+        .to(wide_dtype(call_.q))
+        .div_(1 - call_.dropout_p);
   }
 
  private:
-  Tensor positions(int64_t first, int64_t count) const { return at::arange(first, first + count, call_.q.options().dtype(at::kLong)); }
+  Tensor positions(int64_t first, int64_t count) const {
+    return at::arange(first, first + count, call_.q.options().dtype(at::kLong));
+  }
 
   Tensor grouped(const Tensor& rows) const {
     const int64_t key_heads = call_.k.size(2);
@@ -157,7 +171,8 @@ Tensor finite_or_zero(const Tensor& logarithms) { return logarithms.masked_fill(
 
 // Each row's grad_out . out. Summing it from the weights cancels exactly where it should, and does not see the rounding
 // of `out`. That needs all of the row's weights, which a ring of ranks that hands over a merged `lse` does not have.
-Tensor mean_gradient(const BackwardCall& backward, const Block& block, const Tensor& weights, const Tensor& grad_weights, const Tensor& grad_out) {
+Tensor mean_gradient(const BackwardCall& backward, const Block& block, const Tensor& weights,
+                     const Tensor& grad_weights, const Tensor& grad_out) {
   const OptionalTensor& sink = backward.forward.sink;
   const Tensor total = weights.sum(3, true);
   if (is_given(sink)) total.add_((sink->reshape({-1, 1, 1}) - finite_or_zero(block.rows_of(backward.lse))).exp_());
@@ -198,7 +213,8 @@ Gradients aten_backward(const BackwardCall& backward) {
   Tensor grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink;
   std::tie(grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink) = backward.allocate();
   for (const Tensor& gradient : {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope}) gradient.zero_();
-  const Tensor deltas = is_given(backward.grad_lse) ? copy_as(*backward.grad_lse, wide_dtype(call.q)).neg_() : at::zeros_like(backward.lse);
+  const Tensor deltas = is_given(backward.grad_lse) ? copy_as(*backward.grad_lse, wide_dtype(call.q)).neg_()
+                                                    : at::zeros_like(backward.lse);
   const Tensor unreached = backward.lse.isneginf();
   const int64_t main_dim = call.q.size(3);
 

@@ -8,7 +8,9 @@ namespace torchweld::attention {
 namespace {
 
 // The kernels read the rope features in place if they start a slab of shared memory, as in every known model.
-bool reads_rope_in_place(const Call& call) { return call.has_rope() && call.q.size(3) % 64 == 0 && call.q_rope->size(3) > 0; }
+bool reads_rope_in_place(const Call& call) {
+  return call.has_rope() && call.q.size(3) % 64 == 0 && call.q_rope->size(3) > 0;
+}
 
 HeadTensor head_tensor_or_null(const Tensor& tensor) { return tensor.defined() ? head_tensor(tensor) : HeadTensor{}; }
 
@@ -66,11 +68,15 @@ Results cuda_forward(const Call& call) {
   auto [out, lse, max_logit] = call.allocate();
   const Inputs inputs(call, out, lse);
   const Params& params = inputs.params;
-  const auto [plan, scratch] = plan_in_workspace(
-      out, [&](Arena& arena) { return plan_forward(params.geometry, params.sizes, cuda.gpu().multiprocessors, arena); });
+  const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
+    return plan_forward(params.geometry, params.sizes, cuda.gpu().multiprocessors, arena);
+  });
   const Tensor sink = is_given(call.sink) ? call.sink->to(at::kFloat).contiguous() : Tensor();
-  const Tensor row_maxima = call.return_max_logit ? at::empty({plan.splits * lse.size(0), lse.size(1), lse.size(2)}, lse.options()) : Tensor();
-  cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_forward_sm90) : launch_forward_sm80, {params, plan, floats_or_null(sink), floats_or_null(row_maxima)});
+  const Tensor row_maxima = call.return_max_logit
+                                ? at::empty({plan.splits * lse.size(0), lse.size(1), lse.size(2)}, lse.options())
+                                : Tensor();
+  cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_forward_sm90) : launch_forward_sm80,
+              {params, plan, floats_or_null(sink), floats_or_null(row_maxima)});
   if (call.return_max_logit) at::amax_out(max_logit, row_maxima.transpose(0, 1), {1, 2});
   return {out, lse, max_logit};
 }
@@ -87,9 +93,14 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Inputs inputs(call, out, lse);
   const Params& params = inputs.params;
   const bool deterministic = call.deterministic || at::globalContext().deterministicAlgorithms();
-  const int tile_keys = backend == Backend::kSm90 ? backward_keys_sm90(compiled_sizes(params.sizes.key_dim, params.sizes.value_dim).key_dim) : kBackwardKeysSm80;
+  const int tile_keys = backend == Backend::kSm90
+                            ? backward_keys_sm90(compiled_sizes(params.sizes.key_dim, params.sizes.value_dim).key_dim)
+                            : kBackwardKeysSm80;
+  // The gradient of q is written last, so until then its memory is spare.
+  const std::span spare(static_cast<std::byte*>(grad_q.data_ptr()), grad_q.nbytes());
   const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
-    return plan_backward(params.geometry, params.sizes, tile_keys, deterministic, cuda.gpu().multiprocessors, arena);
+    return plan_backward(params.geometry, params.sizes, tile_keys, deterministic, cuda.gpu().multiprocessors, arena,
+                         spare);
   });
 
   // The kernels write a gradient of k and v for each lane, and with the features that they read.
@@ -99,15 +110,21 @@ Gradients cuda_backward(const BackwardCall& backward) {
     const std::array<int64_t, 4> shape = {as_read.size(0), as_read.size(1), heads, as_read.size(3)};
     return gradient.sizes().equals(shape) ? gradient : at::empty(shape, gradient.options());
   };
-  const Tensor q_result = room_for(grad_q, inputs.q, call.q.size(2)), q_rope_result = room_for(grad_q_rope, inputs.q_rope, call.q.size(2));
-  const Tensor k_result = room_for(grad_k, inputs.k, lanes), k_rope_result = room_for(grad_k_rope, inputs.k_rope, lanes);
+  const Tensor q_result = room_for(grad_q, inputs.q, call.q.size(2)),
+               q_rope_result = room_for(grad_q_rope, inputs.q_rope, call.q.size(2));
+  const Tensor k_result = room_for(grad_k, inputs.k, lanes),
+               k_rope_result = room_for(grad_k_rope, inputs.k_rope, lanes);
   const Tensor v_result = room_for(grad_v, inputs.v, lanes);
   const Tensor deltas = is_given(call.sink) ? at::empty_like(lse) : Tensor();
   cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_backward_sm90) : launch_backward_sm80,
-              {params, plan, head_tensor(grad_out), floats_or_null(grad_lse),
+              {params,
+               plan,
+               head_tensor(grad_out),
+               floats_or_null(grad_lse),
                {head_tensor(q_result), head_tensor_or_null(q_rope_result)},
                {head_tensor(k_result), head_tensor_or_null(k_rope_result)},
-               head_tensor(v_result), floats_or_null(deltas)});
+               head_tensor(v_result),
+               floats_or_null(deltas)});
 
   const auto collect = [](Tensor gradient, const Tensor& result, int64_t first_feature) {
     if (gradient.numel() == 0 || gradient.is_same(result)) return;

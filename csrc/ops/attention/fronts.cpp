@@ -14,11 +14,14 @@ struct Descales {
 };
 
 // Turns FP8 operands into bfloat16 ones. The descale of k goes to q, because k_rope serves heads with different ones.
-void widen_fp8(std::string_view op, Operands& operands, const Descales& descales, const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k) {
+void widen_fp8(std::string_view op, Operands& operands, const Descales& descales, const OptionalTensor& cu_seqlens_q,
+               const OptionalTensor& cu_seqlens_k) {
   for (auto& [name, tensor] : operands) {
     TORCH_CHECK_TYPE(tensor.scalar_type() == at::kFloat8_e4m3fn, op, ": ", name,
-                     " must be float8_e4m3fn, since another operand is or a descale is given, but is ", c10::getDtypeNames(tensor.scalar_type()).first);
-    TORCH_CHECK_VALUE(!tensor.requires_grad() || !at::GradMode::is_enabled(), op, ": ", name, " requires a gradient, but float8_e4m3fn attention has none");
+                     " must be float8_e4m3fn, since another operand is or a descale is given, but is ",
+                     c10::getDtypeNames(tensor.scalar_type()).first);
+    TORCH_CHECK_VALUE(!tensor.requires_grad() || !at::GradMode::is_enabled(), op, ": ", name,
+                      " requires a gradient, but float8_e4m3fn attention has none");
     tensor = tensor.to(at::kBFloat16);
   }
   const Tensor &q = operands[0].second, &k = operands[1].second;
@@ -39,9 +42,14 @@ void widen_fp8(std::string_view op, Operands& operands, const Descales& descales
     Tensor of_tokens = of_sequences.unsqueeze(1);
     if (packed) {
       const Tensor tokens = at::arange(c10::Scalar(tensor.sym_size(1)), cu_seqlens->options());
-      of_tokens = of_sequences.index_select(0, at::searchsorted(cu_seqlens->slice(0, 1, -1).contiguous(), tokens, false, /*right=*/true)).unsqueeze(0);
+      of_tokens = of_sequences
+                      .index_select(
+                          0, at::searchsorted(cu_seqlens->slice(0, 1, -1).contiguous(), tokens, false, /*right=*/true))
+                      .unsqueeze(0);
     }
-    tensor = (tensor.unflatten_symint(2, {k.sym_size(2), -1}) * of_tokens.unsqueeze(3).unsqueeze(4)).flatten(2, 3).to(at::kBFloat16);
+    tensor = (tensor.unflatten_symint(2, {k.sym_size(2), -1}) * of_tokens.unsqueeze(3).unsqueeze(4))
+                 .flatten(2, 3)
+                 .to(at::kBFloat16);
   };
   if (is_given(descales.q) || is_given(descales.k)) {
     const Tensor of_scores = factors("q_descale", descales.q) * factors("k_descale", descales.k);
@@ -52,19 +60,23 @@ void widen_fp8(std::string_view op, Operands& operands, const Descales& descales
 }
 
 // `op` is "attention" or "mla_attention". The arguments after `k_rope` are those of both schemas, in order.
-std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& q_rope,
-                           const OptionalTensor& k_rope, bool causal, at::OptionalIntArrayRef window, std::optional<double> scale,
-                           std::optional<double> softcap, const OptionalTensor& sink, double dropout_p,
-                           const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
-                           std::optional<c10::SymInt> /*max_seqlen_q*/, std::optional<c10::SymInt> /*max_seqlen_k*/,
-                           const OptionalTensor& seqused_k, const OptionalTensor& leftpad_k, const OptionalTensor& q_descale, const OptionalTensor& k_descale, const OptionalTensor& v_descale, bool deterministic, bool return_lse,
-                           bool return_max_logit, std::string_view backend) {
+std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k, const Tensor& v,
+                           const OptionalTensor& q_rope, const OptionalTensor& k_rope, bool causal,
+                           at::OptionalIntArrayRef window, std::optional<double> scale, std::optional<double> softcap,
+                           const OptionalTensor& sink, double dropout_p, const OptionalTensor& cu_seqlens_q,
+                           const OptionalTensor& cu_seqlens_k, std::optional<c10::SymInt> /*max_seqlen_q*/,
+                           std::optional<c10::SymInt> /*max_seqlen_k*/, const OptionalTensor& seqused_k,
+                           const OptionalTensor& leftpad_k, const OptionalTensor& q_descale,
+                           const OptionalTensor& k_descale, const OptionalTensor& v_descale, bool deterministic,
+                           bool return_lse, bool return_max_logit, std::string_view backend) {
   const bool is_mla = is_given(q_rope), packed = is_given(cu_seqlens_q) || is_given(cu_seqlens_k);
   Operands operands = {{is_mla ? "q_nope" : "q", q}, {is_mla ? "k_nope" : "k", k}, {"v", v}};
   if (is_mla) operands.append({{"q_rope", *q_rope}, {"k_rope", *k_rope}});
   for (auto& [name, tensor] : operands) {
-    TORCH_CHECK_VALUE(!packed || tensor.dim() == 3, op, ": ", name, " must have 3 dimensions, [tokens, heads, features], when "
-                      "cu_seqlens_q or cu_seqlens_k is given, but has shape ", tensor.sym_sizes());
+    TORCH_CHECK_VALUE(!packed || tensor.dim() == 3, op, ": ", name,
+                      " must have 3 dimensions, [tokens, heads, features], when "
+                      "cu_seqlens_q or cu_seqlens_k is given, but has shape ",
+                      tensor.sym_sizes());
     if (packed) tensor = tensor.unsqueeze(0);
   }
   if (q.scalar_type() == at::kFloat8_e4m3fn || is_given(q_descale) || is_given(k_descale) || is_given(v_descale)) {
@@ -117,8 +129,8 @@ struct Fronts<std::vector<Tensor>(std::string_view, const Tensor&, const Tensor&
     return attend("attention", q, k, v, kAbsent, kAbsent, options...);
   }
 
-  static std::vector<Tensor> mla_attention(const Tensor& q_nope, const Tensor& q_rope, const Tensor& k_nope, const Tensor& k_rope,
-                                           const Tensor& v, Options... options) {
+  static std::vector<Tensor> mla_attention(const Tensor& q_nope, const Tensor& q_rope, const Tensor& k_nope,
+                                           const Tensor& k_rope, const Tensor& v, Options... options) {
     return attend("mla_attention", q_nope, k_nope, v, q_rope, k_rope, options...);
   }
 };
@@ -127,7 +139,8 @@ Tensor neighborhood_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                               std::string_view edges, std::optional<double> scale, std::string_view backend) {
   const Checks checks("neighborhood_attention", "q", q);
   checks.that(kernel_size > 0 && kernel_size % 2 == 1, "kernel_size must be positive and odd, but got ", kernel_size);
-  checks.that(edges == "shift" || edges == "truncate", "edges must be \"shift\" or \"truncate\", but got \"", edges, "\"");
+  checks.that(edges == "shift" || edges == "truncate", "edges must be \"shift\" or \"truncate\", but got \"", edges,
+              "\"");
   return std::get<0>(call_forward({
       .q = q,
       .k = k,
@@ -158,7 +171,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
       "*, bool causal=False, int[]? window=None, float? scale=None, float? softcap=None, Tensor? sink=None, "
       "float dropout_p=0.0, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt? max_seqlen_q=None, "
       "SymInt? max_seqlen_k=None, Tensor? seqused_k=None, Tensor? leftpad_k=None, Tensor? q_descale=None, "
- "Tensor? k_descale=None, Tensor? v_descale=None, bool deterministic=False, "
+      "Tensor? k_descale=None, Tensor? v_descale=None, bool deterministic=False, "
       "bool return_lse=False, bool return_max_logit=False, str backend='auto') -> Tensor[]";
   define(library, "attention(Tensor q, Tensor k, Tensor v, " + options);
   define(library, "mla_attention(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor v, " + options);

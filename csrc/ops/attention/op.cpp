@@ -21,12 +21,13 @@ struct Attention : Function<Attention> {
                                const OptionalTensor& seqused_k, const OptionalTensor& leftpad_k,
                                const OptionalTensor& dropout_seed, const Options&... options) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    const auto [out, lse, max_logit] = dispatch_forward(q, k, v, q_rope, k_rope, sink, cu_seqlens_q, cu_seqlens_k, seqused_k,
-                                                        leftpad_k, dropout_seed, options...);
-    save_call(context,
-              {out, lse, q, k, v, or_undefined(q_rope), or_undefined(k_rope), or_undefined(sink), or_undefined(cu_seqlens_q),
-               or_undefined(cu_seqlens_k), or_undefined(seqused_k), or_undefined(leftpad_k), or_undefined(dropout_seed)},
-              options...);
+    const auto [out, lse, max_logit] = dispatch_forward(q, k, v, q_rope, k_rope, sink, cu_seqlens_q, cu_seqlens_k,
+                                                        seqused_k, leftpad_k, dropout_seed, options...);
+    save_call(
+        context,
+        {out, lse, q, k, v, or_undefined(q_rope), or_undefined(k_rope), or_undefined(sink), or_undefined(cu_seqlens_q),
+         or_undefined(cu_seqlens_k), or_undefined(seqused_k), or_undefined(leftpad_k), or_undefined(dropout_seed)},
+        options...);
     return {out, lse, max_logit};
   }
 
@@ -46,10 +47,10 @@ struct Attention : Function<Attention> {
 }  // namespace
 
 Results call_forward(const Call& call) {
-  return dispatch_forward(call.q, call.k, call.v, call.q_rope, call.k_rope, call.sink, call.cu_seqlens_q, call.cu_seqlens_k,
-                          call.seqused_k, call.leftpad_k, call.dropout_seed, call.left, call.right, call.shift, call.dilation,
-                          call.given_scale, call.softcap, call.dropout_p, call.deterministic, call.return_max_logit, call.op,
-                          call.backend);
+  return dispatch_forward(call.q, call.k, call.v, call.q_rope, call.k_rope, call.sink, call.cu_seqlens_q,
+                          call.cu_seqlens_k, call.seqused_k, call.leftpad_k, call.dropout_seed, call.left, call.right,
+                          call.shift, call.dilation, call.given_scale, call.softcap, call.dropout_p, call.deterministic,
+                          call.return_max_logit, call.op, call.backend);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchweld, library) {

@@ -13,7 +13,8 @@ void check_operands(const Checks& checks, const Call& call, std::string_view q_n
   checks.rank(k_name, k, 4, kAxes);
   checks.rank("v", v, 4, kAxes);
   checks.that(q.sym_size(3).sym_gt(0), q_name, " must have at least one feature, but has shape ", q.sym_sizes());
-  checks.shape(k_name, k, {q.sym_size(0), k.sym_size(1), k.sym_size(2), q.sym_size(3)}, "[batch, keys, key_heads, Dqk]");
+  checks.shape(k_name, k, {q.sym_size(0), k.sym_size(1), k.sym_size(2), q.sym_size(3)},
+               "[batch, keys, key_heads, Dqk]");
   checks.shape("v", v, {k.sym_size(0), k.sym_size(1), k.sym_size(2), v.sym_size(3)}, "[batch, keys, key_heads, Dv]");
   checks.head_groups(q_name, q.sym_size(2), k_name, k.sym_size(2));
   checks.that(call.has_rope() == is_given(call.k_rope), "q_rope and k_rope must be given together");
@@ -22,7 +23,8 @@ void check_operands(const Checks& checks, const Call& call, std::string_view q_n
   checks.dtype("q_rope", q_rope, q.scalar_type());
   checks.dtype("k_rope", k_rope, q.scalar_type());
   checks.rank("q_rope", q_rope, 4, kAxes);
-  checks.shape("q_rope", q_rope, {q.sym_size(0), q.sym_size(1), q.sym_size(2), q_rope.sym_size(3)}, "[batch, queries, heads, Dr]");
+  checks.shape("q_rope", q_rope, {q.sym_size(0), q.sym_size(1), q.sym_size(2), q_rope.sym_size(3)},
+               "[batch, queries, heads, Dr]");
   checks.shape("k_rope", k_rope, {k.sym_size(0), k.sym_size(1), 1, q_rope.sym_size(3)}, "[batch, keys, 1, Dr]");
 }
 
@@ -43,17 +45,20 @@ void check_sequences(const Checks& checks, const Call& call) {
     checks.shape(name, **bound, {call.q.sym_size(0)}, "[batch]");
   }
 
-  checks.that(call.left >= -1 && call.right >= -1, "each side of window must be -1 or more, but got (", call.left, ", ", call.right, ")");
+  checks.that(call.left >= -1 && call.right >= -1, "each side of window must be -1 or more, but got (", call.left, ", ",
+              call.right, ")");
   checks.that(call.dilation >= 1, "dilation must be at least 1, but got ", call.dilation);
   if (call.op != "neighborhood_attention" && !call.shift && call.dilation == 1) return;
-  checks.that(!call.is_packed() && !is_given(call.seqused_k) && !is_given(call.leftpad_k) && !is_given(call.dropout_seed) &&
-                  call.left >= 0 && call.right >= 0,
+  checks.that(!call.is_packed() && !is_given(call.seqused_k) && !is_given(call.leftpad_k) &&
+                  !is_given(call.dropout_seed) && call.left >= 0 && call.right >= 0,
               "dilation and shifted edges need a closed window, whole sequences and no dropout");
   const c10::SymInt tokens = call.q.sym_size(1);
-  checks.that(call.k.sym_size(1).sym_eq(tokens), "k must have the ", tokens, " tokens of q, but has ", call.k.sym_size(1));
+  checks.that(call.k.sym_size(1).sym_eq(tokens), "k must have the ", tokens, " tokens of q, but has ",
+              call.k.sym_size(1));
   const int64_t size = call.left + call.right + 1;
-  checks.that(!call.shift || tokens == 0 || tokens / call.dilation >= size, "kernel_size * dilation must be at most the ",
-              tokens, " tokens when edges=\"shift\", but got ", size, " * ", call.dilation);
+  checks.that(!call.shift || tokens == 0 || tokens / call.dilation >= size,
+              "kernel_size * dilation must be at most the ", tokens, " tokens when edges=\"shift\", but got ", size,
+              " * ", call.dilation);
 }
 
 }  // namespace
@@ -83,7 +88,9 @@ Problem Call::problem() const {
 
 Geometry Call::geometry() const {
   TORCH_CHECK_VALUE(problem().longest_axis <= Band::kOpen, op, ": batch, tokens and heads must each be at most 2^29");
-  const auto side = [](int64_t reach) { return static_cast<int>(reach < 0 ? Band::kOpen : std::min<int64_t>(reach, Band::kOpen)); };
+  const auto side = [](int64_t reach) {
+    return static_cast<int>(reach < 0 ? Band::kOpen : std::min<int64_t>(reach, Band::kOpen));
+  };
   return {.batch = static_cast<int>(q.size(0)),
           .q_tokens = static_cast<int>(q.size(1)),
           .k_tokens = static_cast<int>(k.size(1)),

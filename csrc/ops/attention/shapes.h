@@ -82,12 +82,13 @@ struct BackwardCall {
   }
 };
 
-using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
-                          const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
-                          const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, int64_t, int64_t, bool,
-                          int64_t, std::optional<double>, std::optional<double>, double, bool, bool, std::string_view,
-                          std::string_view>;
-using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&>;
+using Forward =
+    Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&,
+              const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+              const OptionalTensor&, const OptionalTensor&, int64_t, int64_t, bool, int64_t, std::optional<double>,
+              std::optional<double>, double, bool, bool, std::string_view, std::string_view>;
+using Backward =
+    Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&>;
 
 // Through the dispatcher.
 Results call_forward(const Call& call);

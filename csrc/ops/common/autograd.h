@@ -6,8 +6,8 @@
 
 #include <string>
 
-#include "ops/common/tensors.h"
 #include "ops/common/dispatch.h"
+#include "ops/common/tensors.h"
 
 namespace torchweld {
 

@@ -101,11 +101,13 @@ bool leaves_speed_unused(const OpEntry& entry, const Problem& problem, int capab
 
 std::string fallback_warning(const OpEntry& entry, const Selection& selection) {
   const std::string name = quoted(name_of(selection.backend));
-  std::string text = "torchweld." + std::string(entry.name) + " is running on the " + name + " backend, which leaves much of this GPU's speed unused.";
+  std::string text = "torchweld." + std::string(entry.name) + " is running on the " + name +
+                     " backend, which leaves much of this GPU's speed unused.";
   for (const auto& [backend, reason] : selection.rejected) {
     text += " " + quoted(name_of(backend)) + " was passed over: " + reason + ".";
   }
-  return text + " " + std::string(entry.alternative) + " should be faster here. Pass backend=" + name + " to silence this.";
+  return text + " " + std::string(entry.alternative) + " should be faster here. Pass backend=" + name +
+         " to silence this.";
 }
 
 }  // namespace
@@ -163,8 +165,8 @@ Selection select(const Problem& problem, const Target& target, std::string_view 
     selection.rejected.push_back({candidate.backend, std::move(*refusal)});
   }
   if (target.capability && leaves_speed_unused(entry, problem, *target.capability, selection.backend)) {
- selection.warning = fallback_warning(entry, selection);
-}
+    selection.warning = fallback_warning(entry, selection);
+  }
   return selection;
 }
 

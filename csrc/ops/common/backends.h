@@ -47,10 +47,10 @@ struct Candidate {
 
 struct OpEntry {
   std::string_view name;
-  std::vector<Candidate> kernels;                    // best first; "aten" follows and takes everything
-  std::string_view alternative;                      // what is faster where "auto" warns
-  std::vector<std::string_view> autocast_operands;   // arguments that autocast casts down
-  std::vector<std::string_view> autocast_states;     // arguments that autocast casts to float32
+  std::vector<Candidate> kernels;                   // best first; "aten" follows and takes everything
+  std::string_view alternative;                     // what is faster where "auto" warns
+  std::vector<std::string_view> autocast_operands;  // arguments that autocast casts down
+  std::vector<std::string_view> autocast_states;    // arguments that autocast casts to float32
 };
 
 TORCHWELD_EXPORT const std::vector<OpEntry>& op_table();

@@ -24,7 +24,7 @@ const Gpu& gpu_at(int index) {
       found.push_back({.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                                      attribute(cudaDevAttrComputeCapabilityMinor, device),
                        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
- .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)});
+                       .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)});
     }
     return found;
   }();
@@ -62,7 +62,9 @@ AnyIndices any_indices(const Tensor& tensor) {
 
 float* floats_or_null(const Tensor& tensor) { return has_elements(tensor) ? tensor.data_ptr<float>() : nullptr; }
 
-Tensor contiguous_or_undefined(const OptionalTensor& tensor) { return is_given(tensor) ? tensor->contiguous() : Tensor(); }
+Tensor contiguous_or_undefined(const OptionalTensor& tensor) {
+  return is_given(tensor) ? tensor->contiguous() : Tensor();
+}
 
 Tensor workspace(int64_t bytes, const Tensor& like) { return at::empty({bytes}, like.options().dtype(at::kByte)); }
 

@@ -27,8 +27,8 @@ class CudaScope {
 
   template <class Params>
   void launch(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params) const {
-    TORCH_INTERNAL_ASSERT(launcher != nullptr);
-    const cudaError_t status = launcher(params, c10::cuda::getCurrentCUDAStream());
+    const cudaError_t status =
+        launcher ? launcher(params, c10::cuda::getCurrentCUDAStream()) : cudaErrorNoKernelImageForDevice;
     TORCH_CHECK(status == cudaSuccess, "torchweld: a kernel launch failed: ", cudaGetErrorString(status));
   }
 

@@ -11,7 +11,9 @@ using at::Tensor;
 using OptionalTensor = std::optional<at::Tensor>;
 
 // Autograd spells an absent tensor as an undefined one, and schemas as None.
-inline OptionalTensor if_defined(const Tensor& tensor) { return tensor.defined() ? OptionalTensor(tensor) : std::nullopt; }
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
 inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
 inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 

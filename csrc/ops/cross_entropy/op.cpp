@@ -35,7 +35,8 @@ struct CrossEntropy : Function<CrossEntropy> {
     // A tracer plans memory itself, and under create_graph only the other op can refuse a second derivative.
     const bool overwrite = saved_option(context, kInPlaceOption).toBool() && !at::GradMode::is_enabled() &&
                            !at::isTensorSubclassLike(input);
-    if (!overwrite) return padded_for_options(context, {call_backward(fresh, context, {gradients[0]}, saved)[0], {}, {}});
+    if (!overwrite)
+      return padded_for_options(context, {call_backward(fresh, context, {gradients[0]}, saved)[0], {}, {}});
 
     const at::AutoDispatchBelowADInplaceOrView guard;
     call_backward(in_place, context, {gradients[0]}, saved);

@@ -56,7 +56,8 @@ struct Call {
 
   Results allocate() const {
     const auto wide = input.options().dtype(wide_dtype(input));
-    return {at::empty_symint(loss_shape(), wide), at::empty_symint({target.sym_numel(), 2}, wide), at::empty({2}, wide)};
+    return {at::empty_symint(loss_shape(), wide), at::empty_symint({target.sym_numel(), 2}, wide),
+            at::empty({2}, wide)};
   }
 };
 

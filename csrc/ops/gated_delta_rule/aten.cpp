@@ -18,7 +18,8 @@ Tensor decay(const Tensor& log_decay) {
   return log_decay.clamp_min(kLowestLog).exp_().masked_fill_(log_decay < kLowestLog, 0);
 }
 
-// One chunk's inputs, as [batch, value_heads, tokens, ...] in the wide dtype, and all that does not depend on the state.
+// One chunk's inputs, as [batch, value_heads, tokens, ...] in the wide dtype, and all that does not depend on the
+// state.
 class Chunk {
  public:
   Chunk(const Call& call, int64_t start, int64_t length) : call_(call), start_(start), length_(length) {
@@ -48,9 +49,13 @@ class Chunk {
                                        /*left=*/true, /*unitriangular=*/true);
   }
 
-  Tensor next_state(const Tensor& state, const Tensor& writes) const { return k.mT().matmul(to_end * writes).addcmul_(whole, state); }
+  Tensor next_state(const Tensor& state, const Tensor& writes) const {
+    return k.mT().matmul(to_end * writes).addcmul_(whole, state);
+  }
 
-  void write_grad_q(const Tensor& grad_q, const Tensor& gradient) const { write_keys(grad_q, gradient * call_.scale(), unit_q_, q_factor_); }
+  void write_grad_q(const Tensor& grad_q, const Tensor& gradient) const {
+    write_keys(grad_q, gradient * call_.scale(), unit_q_, q_factor_);
+  }
   void write_grad_k(const Tensor& grad_k, const Tensor& gradient) const { write_keys(grad_k, gradient, k, k_factor_); }
 
   Tensor q, k, v, beta;
@@ -86,7 +91,8 @@ Tensor state_or_zeros(const Call& call, const OptionalTensor& state) {
 int64_t tokens_to_visit(const Call& call) { return call.g.numel() == 0 ? 0 : call.q.size(1); }
 
 // Writes one chunk's gradients, and returns that of the state that entered it.
-Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_next, const Tensor& grad_out, const Gradients& gradients) {
+Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_next, const Tensor& grad_out,
+                 const Gradients& gradients) {
   const auto& [grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state] = gradients;
   const Tensor deltas = chunk.deltas(state), writes = chunk.beta * deltas;
   const Tensor grad_writes = chunk.scores.mT().matmul(grad_out).addcmul_(chunk.to_end, chunk.k.matmul(grad_next));
@@ -102,7 +108,8 @@ Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_nex
   const Tensor k_from_state = grad_values.matmul(state.mT()).mul_(-chunk.from_start);
   const Tensor k_to_state = writes.matmul(grad_next.mT()).mul_(chunk.to_end);
   chunk.write_grad_q(grad_q, q_from_state + grad_qk.matmul(chunk.k));
-  chunk.write_grad_k(grad_k, k_from_state + k_to_state + grad_qk.mT().matmul(chunk.q) + (grad_kk + grad_kk.mT()).matmul(chunk.k));
+  chunk.write_grad_k(
+      grad_k, k_from_state + k_to_state + grad_qk.mT().matmul(chunk.q) + (grad_kk + grad_kk.mT()).matmul(chunk.k));
 
   // Gate t decays every path that starts before t and ends at t or later. Adding just those keeps dg exactly 0 at -inf.
   const auto from_here_on = [](const Tensor& rows) { return rows.flip(2).cumsum(2).flip(2); };

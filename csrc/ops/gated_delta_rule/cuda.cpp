@@ -59,9 +59,10 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Inputs inputs(cuda, call, true);
   const Tensor grad_out = with_aligned_heads(backward.grad_out);
   const Tensor grad_final_state = contiguous_or_undefined(backward.grad_final_state);
-  cuda.launch(TORCHWELD_SM90(launch_backward_sm90),
-              {inputs.params, head_tensor(grad_out), floats_or_null(grad_final_state), head_tensor(grad_q), head_tensor(grad_k),
-               head_tensor(grad_v), any_floats(grad_g), any_floats(grad_beta), floats_or_null(grad_initial_state)});
+  cuda.launch(
+      TORCHWELD_SM90(launch_backward_sm90),
+      {inputs.params, head_tensor(grad_out), floats_or_null(grad_final_state), head_tensor(grad_q), head_tensor(grad_k),
+       head_tensor(grad_v), any_floats(grad_g), any_floats(grad_beta), floats_or_null(grad_initial_state)});
   return gradients;
 }
 

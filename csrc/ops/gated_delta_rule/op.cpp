@@ -13,8 +13,9 @@ Results call_forward(const Arguments&... arguments) {
 
 struct GatedDeltaRule : Function<GatedDeltaRule> {
   template <class... Options>
-  static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                               const Tensor& beta, const OptionalTensor& initial_state, const Options&... options) {
+  static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k, const Tensor& v,
+                               const Tensor& g, const Tensor& beta, const OptionalTensor& initial_state,
+                               const Options&... options) {
     const at::AutoDispatchBelowADInplaceOrView guard;
     const auto [out, final_state] = call_forward(q, k, v, g, beta, initial_state, options...);
     save_call(context, {q, k, v, g, beta, or_undefined(initial_state)}, options...);
@@ -37,7 +38,8 @@ std::tuple<Tensor, OptionalTensor> gated_delta_rule(const Tensor& q, const Tenso
                                                     const Tensor& beta, std::optional<double> scale,
                                                     const OptionalTensor& initial_state, bool output_final_state,
                                                     bool qk_l2norm, std::string_view backend) {
-  const auto [out, final_state] = call_forward(q, k, v, g, beta, initial_state, scale, output_final_state, qk_l2norm, backend);
+  const auto [out, final_state] =
+      call_forward(q, k, v, g, beta, initial_state, scale, output_final_state, qk_l2norm, backend);
   return {out, output_final_state ? OptionalTensor(final_state) : std::nullopt};
 }
 
@@ -48,7 +50,8 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
   define(library, "gated_delta_rule(" + operands +
                       "*, float? scale=None, Tensor? initial_state=None, bool output_final_state=False, "
                       "bool qk_l2norm=False, str backend='auto') -> (Tensor, Tensor?)");
-  const std::string call = operands + "Tensor? initial_state, float? scale, bool output_final_state, bool qk_l2norm, str backend";
+  const std::string call =
+      operands + "Tensor? initial_state, float? scale, bool output_final_state, bool qk_l2norm, str backend";
   define(library, "_gated_delta_rule_fwd(" + call + ") -> (Tensor, Tensor)");
   define(library, "_gated_delta_rule_bwd(Tensor grad_out, Tensor? grad_final_state, " + call +
                       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");

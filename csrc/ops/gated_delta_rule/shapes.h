@@ -38,7 +38,8 @@ struct Call {
     checks.shape("k", k, q.sym_sizes(), "q.shape");
     checks.dtype("v", v, q.scalar_type());
     checks.rank("v", v, 4, "[batch, tokens, value_heads, V]");
-    checks.shape("v", v, {q.sym_size(0), q.sym_size(1), v.sym_size(2), v.sym_size(3)}, "[batch, tokens, value_heads, V]");
+    checks.shape("v", v, {q.sym_size(0), q.sym_size(1), v.sym_size(2), v.sym_size(3)},
+                 "[batch, tokens, value_heads, V]");
     checks.head_groups("v", v.sym_size(2), "k", k.sym_size(2));
     checks.parameter("g", g, v.sym_sizes().slice(0, 3), "[batch, tokens, value_heads]");
     checks.parameter("beta", beta, v.sym_sizes().slice(0, 3), "[batch, tokens, value_heads]");
@@ -60,7 +61,8 @@ struct Call {
 
   Results allocate() const {
     return {at::empty_symint(v.sym_sizes(), v.options()),
-            at::empty_symint(output_final_state ? state_shape() : c10::SymDimVector{c10::SymInt(0)}, q.options().dtype(wide_dtype(q)))};
+            at::empty_symint(output_final_state ? state_shape() : c10::SymDimVector{c10::SymInt(0)},
+                             q.options().dtype(wide_dtype(q)))};
   }
 };
 

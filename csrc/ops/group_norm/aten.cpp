@@ -9,7 +9,9 @@ struct Block {
   int64_t first_sample, samples, first_group, groups;
 
   // Of a tensor that starts [batch, groups], and of one that starts [groups].
-  Tensor of(const Tensor& tensor) const { return tensor.narrow(0, first_sample, samples).narrow(1, first_group, groups); }
+  Tensor of(const Tensor& tensor) const {
+    return tensor.narrow(0, first_sample, samples).narrow(1, first_group, groups);
+  }
   Tensor of_parameter(const Tensor& tensor) const { return tensor.narrow(0, first_group, groups); }
 
   // A copy as [samples, groups, channels of a group, pixels].
@@ -40,10 +42,11 @@ struct Grouped {
   void for_each(const Visit& visit) const {
     if (input.numel() == 0) return;
     const int64_t groups_per_block = items_per_block(input[0][0].numel());
-    for_each_block(input.size(0), std::max<int64_t>(1, groups_per_block / groups), [&](int64_t sample, int64_t samples) {
-      for_each_block(groups, groups_per_block,
-                     [&](int64_t group, int64_t count) { visit(Block{sample, samples, group, count}); });
-    });
+    for_each_block(input.size(0), std::max<int64_t>(1, groups_per_block / groups),
+                   [&](int64_t sample, int64_t samples) {
+                     for_each_block(groups, groups_per_block,
+                                    [&](int64_t group, int64_t count) { visit(Block{sample, samples, group, count}); });
+                   });
   }
 };
 

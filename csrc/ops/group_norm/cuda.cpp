@@ -31,7 +31,8 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& r
                   .groups = static_cast<int>(call.num_groups),
                   .channels_last = call.channels_last() || call.pixels() == 1,
                   .dtype = dtype_of(input)};
-  params.plan = plan_launch(params.sizes, backward, {cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes});
+  params.plan =
+      plan_launch(params.sizes, backward, {cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes});
   params.activation = activation_of(call.activation);
   params.eps = static_cast<float>(call.eps);
   params.share_of_element = 1 / (static_cast<double>(params.sizes.group_channels()) * params.sizes.pixels);

@@ -91,7 +91,8 @@ struct BackwardCall {
   }
 
   Gradients allocate() const {
-    return {forward.empty_like_input(), empty_gradient(forward.weight, grad_out), empty_gradient(forward.bias, grad_out)};
+    return {forward.empty_like_input(), empty_gradient(forward.weight, grad_out),
+            empty_gradient(forward.bias, grad_out)};
   }
 };
 

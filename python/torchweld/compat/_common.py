@@ -53,7 +53,9 @@ class AttentionCall:
             out, lse, _ = torch.ops.torchweld._attention_fwd(*self._batched(q, k, v), *self._rest(seed))
         return (out, lse) if self.cu_seqlens_q is None else (out[0], lse[0])
 
-    def backward(self, saved: Sequence[Tensor], destinations: Sequence[Tensor | None], seed: Tensor | None = None) -> Tensor:
+    def backward(
+        self, saved: Sequence[Tensor], destinations: Sequence[Tensor | None], seed: Tensor | None = None
+    ) -> Tensor:
         """From ``(dout, q, k, v, out, lse)`` into ``(dq, dk, dv)``. Returns each query's ``dout . out``.
 
         ``out`` and ``lse`` may be merged over more keys than ``k`` holds, as in ring attention.
@@ -64,7 +66,9 @@ class AttentionCall:
             gradients = torch.ops.torchweld._attention_bwd(dout, None, out, lse, q, k, v, *self._rest(seed))
             for name, destination, operand in zip("qkv", destinations, saved[1:4], strict=True):
                 if destination is not None and destination.shape != operand.shape:
-                    raise ValueError(f"d{name} must have the shape of {name}, {operand.shape}, but has {destination.shape}")
+                    raise ValueError(
+                        f"d{name} must have the shape of {name}, {operand.shape}, but has {destination.shape}"
+                    )
             for destination, gradient in zip(destinations, gradients, strict=False):
                 if destination is not None:
                     destination.copy_(gradient.view(destination.shape))

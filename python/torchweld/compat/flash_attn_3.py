@@ -129,7 +129,9 @@ def _flash_attn_forward(
     window_size: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     refuse(qv=qv, attention_chunk=attention_chunk, seqused_q=seqused_q, seqused_k=seqused_k, leftpad_k=leftpad_k)
-    refuse(k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new, page_table=page_table, kv_batch_idx=kv_batch_idx)
+    refuse(
+        k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new, page_table=page_table, kv_batch_idx=kv_batch_idx
+    )
     refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=seqlens_rotary)
     window = window_size or (window_size_left, window_size_right)
     call = AttentionCall(softmax_scale, causal, window, softcap, 0.0, False, cu_seqlens_q, cu_seqlens_k)
@@ -171,5 +173,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     refuse(sequed_q=sequed_q, sequed_k=sequed_k)
     window = window_size or (window_size_left, window_size_right)
-    call = AttentionCall(softmax_scale, is_causal or causal, window, softcap, 0.0, deterministic, cu_seqlens_q, cu_seqlens_k)
+    call = AttentionCall(
+        softmax_scale, is_causal or causal, window, softcap, 0.0, deterministic, cu_seqlens_q, cu_seqlens_k
+    )
     return call.backward((dout, q, k, v, out, softmax_lse), (dq, dk, dv))

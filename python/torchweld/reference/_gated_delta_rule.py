@@ -15,7 +15,7 @@ def gated_delta_rule(
     output_final_state: bool = False,
     qk_l2norm: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """See `torchweld.gated_delta_rule`. One token at a time; the state is float32 or wider, and is read in v's dtype."""
+    """See `torchweld.gated_delta_rule`. One token at a time, with a float32 or wider state."""
     q, k, state = _prepare(q, k, v, scale, initial_state, qk_l2norm)
     outputs = [v[:, :0]]
     for query, key, value, gate, strength in zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True):

@@ -43,8 +43,9 @@ class Backward {
     const auto before_barrier = [&](const BackwardStep& step, int first_query) {
       Accumulator<kQueries> scores{};
       warp_multiply_add<T>(scores, rows_from(shared_.k, warp_key()), rows_from(shared_.rows.q));
-      const Weights<T, kGeneral, kQueries> weights(params_, item_, step, first_query, !item_.unmasked.covers(first_query, kQueries),
-                                                   item_.first_key + warp_key(), scores, shared_.log2_sum);
+      const Weights<T, kGeneral, kQueries> weights(params_, item_, step, first_query,
+                                                   !item_.unmasked.covers(first_query, kQueries),
+                                                   item_.first_key + warp_key(), scores, PerColumn(shared_.log2_sum));
       hand_over(weights.slopes(), shared_.slopes);
       return weights.kept;
     };
@@ -61,11 +62,13 @@ class Backward {
       warp_multiply_add<T>(grad_weights, v, rows_from(shared_.rows.grad_out));
       return grad_weights;
     };
-    for_each_step([&] { v = load_fragment<T>(shared_.v, warp_key()); }, before_barrier, [&](const Accumulator<kQueries>& grad_weights) {
-      const auto grad_scores = score_gradients<kGeneral>(params_, take_over<Slopes>(shared_.slopes), grad_weights, shared_.delta);
-      store_fragment(grad_scores, shared_.grad_scores, warp_key());
-      warp_multiply_add<T>(grad_k, grad_scores, columns_from(shared_.rows.q));
-    });
+    for_each_step([&] { v = load_fragment<T>(shared_.v, warp_key()); }, before_barrier,
+                  [&](const Accumulator<kQueries>& grad_weights) {
+                    const auto grad_scores = score_gradients<kGeneral>(params_, take_over<Slopes>(shared_.slopes),
+                                                                       grad_weights, PerColumn(shared_.delta));
+                    store_fragment(grad_scores, shared_.grad_scores, warp_key());
+                    warp_multiply_add<T>(grad_k, grad_scores, columns_from(shared_.rows.q));
+                  });
     write_grad_k<T>(params_, item_.work, item_.first_key + warp_key(), grad_k);
   }
 
@@ -82,7 +85,9 @@ class Backward {
   }
 
   __device__ __forceinline__ void load_queries(const BackwardStep& step, int part) const {
-    const auto place_of = [&](int row) { return RowPlace{step.first_query() + part * kQueries + row, step.head(item_)}; };
+    const auto place_of = [&](int row) {
+      return RowPlace{step.first_query() + part * kQueries + row, step.head(item_)};
+    };
     const TokenSpan queries = item_.work.sequence.queries();
     load_tile(shared_.rows.q, {params_.q, params_.sizes}, queries, params_.geometry.dilation, place_of);
     load_tile(shared_.rows.grad_out, {params_.grad_out, params_.sizes}, queries, params_.geometry.dilation, place_of);
@@ -95,7 +100,8 @@ class Backward {
 
   // 32 columns at a time, which leaves registers for V.
   __device__ __forceinline__ void add_grad_q(uint32_t record, int part) const {
-    constexpr int kRowWarps = kQueries / 16, kWarpColumns = kKeyDim * kRowWarps / kGradQWarps, kWidth = kKeyDim == 128 ? 64 : 32;
+    constexpr int kRowWarps = kQueries / 16, kWarpColumns = kKeyDim * kRowWarps / kGradQWarps,
+                  kWidth = kKeyDim == 128 ? 64 : 32;
     const int warp = threadIdx.x / kWarpSize, row = warp % kRowWarps * 16;
 #pragma unroll 1
     for (int done = 0; done < kWarpColumns; done += kWidth) {
@@ -112,7 +118,8 @@ class Backward {
 
   // Each step runs `after_barrier(before_barrier(step, first_query))`, with P passing between the roles at the barrier.
   template <class TakeValues, class Before, class After>
-  __device__ __forceinline__ void for_each_step(const TakeValues& take_values, const Before& before_barrier, const After& after_barrier) const {
+  __device__ __forceinline__ void for_each_step(const TakeValues& take_values, const Before& before_barrier,
+                                                const After& after_barrier) const {
     if (item_.row_tiles.size() == 0) return;
     const auto key_place = [&](int row) { return RowPlace{item_.first_key + row, item_.key_head}; };
     load_tile(shared_.k, {params_.k, params_.sizes}, item_.work.sequence.keys(), params_.geometry.dilation, key_place);
@@ -149,14 +156,15 @@ class Backward {
 
 template <class Kernel>
 __global__ void __launch_bounds__(kThreads, 1) backward_sm80(const __grid_constant__ BackwardParams params) {
-  for_each_work(params.geometry, params.plan.schedule, dynamic_shared<typename Kernel::Shared>().work, [&](const Work& work) {
-    const Kernel kernel(params, work);
-    if (threadIdx.x < kHalfThreads) {
-      kernel.make_grad_v();
-    } else {
-      kernel.make_grad_k();
-    }
-  });
+  for_each_work(params.geometry, params.plan.schedule, dynamic_shared<typename Kernel::Shared>().work,
+                [&](const Work& work) {
+                  const Kernel kernel(params, work);
+                  if (threadIdx.x < kHalfThreads) {
+                    kernel.make_grad_v();
+                  } else {
+                    kernel.make_grad_k();
+                  }
+                });
 }
 
 }  // namespace
@@ -166,10 +174,11 @@ namespace torchweld::attention {
 
 cudaError_t launch_backward_sm80(const BackwardParams& params, cudaStream_t stream) {
   return launch_backward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
- return with_variant(params, [&]<class T, bool kGeneral>() {
-    using Kernel = sm80::Backward<T, kKeyDim, kValueDim, kGeneral>;
-    return launch(sm80::backward_sm80<Kernel>, {params.plan.schedule.blocks, sm80::kThreads, sizeof(typename Kernel::Shared)}, stream, params);
-  });
+    return with_variant(params, [&]<class T, bool kGeneral>() {
+      using Kernel = sm80::Backward<T, kKeyDim, kValueDim, kGeneral>;
+      return launch(sm80::backward_sm80<Kernel>,
+                    {params.plan.schedule.blocks, sm80::kThreads, sizeof(typename Kernel::Shared)}, stream, params);
+    });
   });
 }
 

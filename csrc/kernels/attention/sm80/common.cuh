@@ -14,17 +14,21 @@ struct Source {
   SplitTensor tensor;
   int main_dim, features;
 
-  __device__ __forceinline__ Source(const SplitTensor& tensor, const Sizes& sizes) : tensor(tensor), main_dim(sizes.main_dim), features(sizes.key_dim) {}
-  __device__ __forceinline__ Source(const HeadTensor& tensor, const Sizes& sizes) : tensor{tensor}, main_dim(sizes.value_dim), features(sizes.value_dim) {}
+  __device__ __forceinline__ Source(const SplitTensor& tensor, const Sizes& sizes)
+      : tensor(tensor), main_dim(sizes.main_dim), features(sizes.key_dim) {}
+  __device__ __forceinline__ Source(const HeadTensor& tensor, const Sizes& sizes)
+      : tensor{tensor}, main_dim(sizes.value_dim), features(sizes.value_dim) {}
 };
 
 struct RowPlace {
   int index, head;  // the index counts within a span
 };
 
-// The block starts copying row r of `tile` from `place_of(r)`. Whatever lies past the span or the features becomes zeros.
+// The block starts copying row r of `tile` from `place_of(r)`. Whatever lies past the span or the features becomes
+// zeros.
 template <class AnyTile, class PlaceOf>
-__device__ __forceinline__ void load_tile(AnyTile& tile, const Source& source, const TokenSpan& span, int dilation, const PlaceOf& place_of) {
+__device__ __forceinline__ void load_tile(AnyTile& tile, const Source& source, const TokenSpan& span, int dilation,
+                                          const PlaceOf& place_of) {
   constexpr int kPiecesInSlab = AnyTile::kSlabColumns / 8;
   const int column = threadIdx.x % kPiecesInSlab * 8;
 #pragma unroll
@@ -45,7 +49,8 @@ __device__ __forceinline__ void load_tile(AnyTile& tile, const Source& source, c
 
 // Calls `use(work)` for each item that this block draws, with a barrier before each. `slot` is in shared memory.
 template <class Use>
-__device__ __forceinline__ void for_each_work(const Geometry& geometry, const Schedule& schedule, Work& slot, const Use& use) {
+__device__ __forceinline__ void for_each_work(const Geometry& geometry, const Schedule& schedule, Work& slot,
+                                              const Use& use) {
   for (bool first = true;; first = false) {
     __syncthreads();
     if (threadIdx.x == 0) slot = schedule.draw(geometry, first);

@@ -60,9 +60,8 @@ __global__ void __launch_bounds__(kThreads, 1) forward_sm80(const __grid_constan
       if (step + 1 < item.steps) load_keys(step + 1);
       Accumulator<kKeys> scores{};
       warp_multiply_add<T>(scores, q, rows_from(shared.stages[step % 2].k));
-      queries.absorb(scores, item.first_key + step * kKeys);
-      queries.softmax().rescale_output(out);
-      warp_multiply_add<T>(out, to_fragment<T>(scores), columns_from(shared.stages[step % 2].v));
+      const auto weights = queries.absorb(scores, item.first_key + step * kKeys, out);
+      warp_multiply_add<T>(out, weights, columns_from(shared.stages[step % 2].v));
     }
     queries.write(out);
   });
@@ -75,10 +74,10 @@ namespace torchweld::attention {
 
 cudaError_t launch_forward_sm80(const ForwardParams& params, cudaStream_t stream) {
   return launch_forward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
- return with_variant(params, [&]<class T, bool kGeneral>() {
-    const Grid grid{params.plan.schedule.blocks, sm80::kThreads, sizeof(sm80::Shared<kKeyDim, kValueDim>)};
-    return launch(sm80::forward_sm80<T, kKeyDim, kValueDim, kGeneral>, grid, stream, params);
-  });
+    return with_variant(params, [&]<class T, bool kGeneral>() {
+      const Grid grid{params.plan.schedule.blocks, sm80::kThreads, sizeof(sm80::Shared<kKeyDim, kValueDim>)};
+      return launch(sm80::forward_sm80<T, kKeyDim, kValueDim, kGeneral>, grid, stream, params);
+    });
   });
 }
 

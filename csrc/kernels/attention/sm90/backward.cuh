@@ -7,6 +7,8 @@
 //                and dV, and the other dS and dK. K 32 + V 32 + Q 2 x 32 + dO 2 x 32 + P 2 x 8 + dS 2 x 8 KB.
 #pragma once
 
+#include <optional>
+
 #include "kernels/attention/sm90/backward_block.cuh"
 
 namespace torchweld::attention {
@@ -33,14 +35,20 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
     this->for_each_step(item, [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
       const uint32_t stage = shared_.q_ring.wait(turn_);
       Accumulator<kBackwardRows> scores, grad_weights;
-      const auto start_grad_weights = [&] { multiply<T>(grad_weights, rows(shared_.v, first_row), rows(shared_.grad_out[stage])); };
+      const auto start_grad_weights = [&] {
+        multiply<T>(grad_weights, rows(shared_.v, first_row), rows(shared_.grad_out[stage]));
+      };
+      const PerColumn log2_sum(shared_.row_terms[stage].log2_sum);  // ahead of the products, which crowd shared memory
       multiply<T>(scores, rows(shared_.k, first_row), rows(shared_.q[stage]));
       shared_.grad_out_ring.wait(turn_);
       if constexpr (kRoomy) start_grad_weights();
       finish<kRoomy>(scores);
 
-      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked, item.first_key + first_row + warp_row(), scores,
-                                                        shared_.row_terms[stage].log2_sum);
+      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked,
+                                                        item.first_key + first_row + warp_row(), scores, log2_sum);
+      const auto load_delta = [&] { return PerColumn(shared_.row_terms[stage].delta); };
+      std::optional<PerColumn<kBackwardRows>> early_delta;
+      if constexpr (kRoomy) early_delta = load_delta();
       if constexpr (!kRoomy && !kGeneral) start_grad_weights();
       multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[stage]));
       if constexpr (kGeneral) {
@@ -49,7 +57,8 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
       }
       finish<!kGeneral>(grad_weights);
 
-      const auto grad_scores = score_gradients<kGeneral>(params_, weights.slopes(), grad_weights, shared_.row_terms[stage].delta);
+      const auto grad_scores =
+          score_gradients<kGeneral>(params_, weights.slopes(), grad_weights, kRoomy ? *early_delta : load_delta());
       typename Block::GradQ grad_q;
       if constexpr (kRoomy && !kFirst) {
         this->publish_grad_scores(grad_scores, first_row);
@@ -99,7 +108,8 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
  private:
   // Ends a step whose product into `gradient` is in flight. Its dQ is added while that finishes.
   template <bool kFirst, class AddPrevious>
-  __device__ __forceinline__ void end_step(Accumulator<kDim>& gradient, Ring<Block::kStages>& still_read, const AddPrevious& add_previous) {
+  __device__ __forceinline__ void end_step(Accumulator<kDim>& gradient, Ring<Block::kStages>& still_read,
+                                           const AddPrevious& add_previous) {
     typename Block::GradQ grad_q;
     if constexpr (!kFirst) this->start_grad_q(grad_q);
     finish<!kFirst>(gradient);
@@ -115,10 +125,11 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
     this->for_each_step(item, [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
       const uint32_t stage = shared_.q_ring.wait(turn_);
       Accumulator<kBackwardRows> scores;
+      const PerColumn log2_sum(shared_.row_terms[stage].log2_sum);
       multiply<T>(scores, rows(shared_.k), rows(shared_.q[stage]));
       finish(scores);
-      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked, item.first_key + warp_row(), scores,
-                                                        shared_.row_terms[stage].log2_sum);
+      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked,
+                                                        item.first_key + warp_row(), scores, log2_sum);
       shared_.q_ring.release(turn_);
       Barrier& filled = shared_.weight_ring.acquire(turn_);
       hand_over(weights.slopes(), shared_.weights[shared_.weight_ring.stage(turn_)]);
@@ -139,7 +150,8 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
       shared_.grad_out_ring.release(turn_);
       shared_.q_ring.wait(turn_);
       const auto slopes = take_over<Fragment<T, kBackwardRows>>(shared_.weights[shared_.weight_ring.wait(turn_)]);
-      const auto grad_scores = score_gradients<kGeneral>(params_, slopes, grad_weights, shared_.row_terms[stage].delta);
+      const auto grad_scores =
+          score_gradients<kGeneral>(params_, slopes, grad_weights, PerColumn(shared_.row_terms[stage].delta));
       shared_.weight_ring.release(turn_);
       this->publish_grad_scores(grad_scores, 0);
       multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
@@ -150,7 +162,8 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads, 1) backward_sm90(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps) {
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_sm90(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps) {
   Kernel(params, maps);
 }
 
@@ -160,10 +173,12 @@ cudaError_t launch_backward_kernel(const BackwardParams& params, cudaStream_t st
     using Kernel = std::conditional_t<BackwardBlock<T, kKeyDim, kValueDim>::kWide, WideBackward<T, kKeyDim, kGeneral>,
                                       Backward<T, kKeyDim, kValueDim, kGeneral>>;
     Maps maps{};
-    const HeadShape out_shape{params.geometry.q_tokens, params.sizes.q_heads, params.sizes.value_dim, params.geometry.dilation};
+    const HeadShape out_shape{params.geometry.q_tokens, params.sizes.q_heads, params.sizes.value_dim,
+                              params.geometry.dilation};
     TORCHWELD_TRY(make_maps(maps, params, {kBackwardRows}, {Kernel::kKeys, Kernel::kKeySlab}));
     TORCHWELD_TRY(make_head_map(maps.grad_out, params.grad_out, out_shape, {kBackwardRows}));
-    return launch(backward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)}, stream, params, maps);
+    return launch(backward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)},
+                  stream, params, maps);
   });
 }
 

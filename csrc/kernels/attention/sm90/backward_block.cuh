@@ -75,16 +75,15 @@ class BackwardBlock {
     shrink_registers<kProducerRegisters>();
     const int warp = uniform(warp_in_warpgroup());
     if (warp < kConsumers && has_adders()) {
-      shared_.queue.follow([&](const Item& item) {
-        if (elect_one()) add_staged(item, warp);
-      });
+      shared_.queue.follow([&](const Item& item) { add_staged(item, warp); });
     } else if (warp == kConsumers && elect_one()) {
       const auto describe = [&](Item& item, const Work& work) {
         static_cast<BackwardItem&>(item) = {params_, work, kKeys};
         item.q = {maps.q, work.sequence.queries()};
         item.grad_out = {maps.grad_out, work.sequence.queries()};
       };
-      shared_.queue.lead(params_.geometry, params_.plan.schedule, describe, [&](const Item& item) { load(maps, item); });
+      shared_.queue.lead(params_.geometry, params_.plan.schedule, describe,
+                         [&](const Item& item) { load(maps, item); });
     }
   }
 
@@ -120,7 +119,8 @@ class BackwardBlock {
     add_previous(grad_q);
   }
 
-  __device__ __forceinline__ void publish_grad_scores(const Fragment<T, kBackwardRows>& grad_scores, int first_row) const {
+  __device__ __forceinline__ void publish_grad_scores(const Fragment<T, kBackwardRows>& grad_scores,
+                                                      int first_row) const {
     Barrier& filled = shared_.score_ring.acquire(turn_);
     store_fragment(grad_scores, shared_.grad_scores[shared_.score_ring.stage(turn_)], first_row + warp_row());
     fence_for_async_reads();
@@ -149,7 +149,6 @@ class BackwardBlock {
       const float* values = grad_q.values + 4 * vector;
       shared_.staged[warpgroup_].vectors[vector][thread_in_warpgroup()] = {values[0], values[1], values[2], values[3]};
     }
-    if constexpr (kStagedVectors > 0) fence_for_async_reads();
     auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup_);
 #pragma unroll
     for (int vector = kStagedVectors; vector < kGradQColumns / 8; ++vector) {
@@ -161,29 +160,32 @@ class BackwardBlock {
   // Opens each step's additions to its warpgroup, in turn if the order is fixed, and sends what was staged.
   __device__ __forceinline__ void add_staged(const Item& item, int warpgroup) {
     Ring<1>& ring = shared_.add_rings[warpgroup];
+    const bool is_leader = elect_one();
     int* unannounced = nullptr;
 #pragma unroll 1
-    for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin; step.advance(params_.plan.members)) {
+    for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin;
+         step.advance(params_.plan.members)) {
       const uint32_t record = step.record(params_.sizes, item.first_record);
       int* next_to_add = params_.plan.turns ? params_.plan.turns + 2 * record + warpgroup : nullptr;
       if (next_to_add) item.await_turn(next_to_add, step.row_tile);
-      ring.filled[0].arrive();
+      ring.filled[0].arrive_as_warp();
       ring.drained[0].wait(turn_++);
       if constexpr (kStagedVectors > 0) {
         auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup);
-        add_object(reinterpret_cast<HalfSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
+        fence_for_async_reads();  // here, so that the writers need not wait for their stores
+        if (is_leader) add_object(reinterpret_cast<HalfSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
         commit_stores();
       }
       if (unannounced) {  // a step late, when its additions have long landed
         wait_for_stores<1>();
-        item.pass_turn(unannounced);
+        if (is_leader) item.pass_turn(unannounced);
       }
       unannounced = next_to_add;
       wait_for_store_sources();
     }
     if (unannounced) {
       wait_for_stores<0>();
-      item.pass_turn(unannounced);
+      if (is_leader) item.pass_turn(unannounced);
     }
   }
 
@@ -210,7 +212,8 @@ class BackwardBlock {
     Barrier& v_filled = shared_.v_ring.acquire(item_turn_).expecting(sizeof(shared_.v));
     SpanView(maps.v, item.work.sequence.keys()).load(shared_.v, item.first_key, item.key_head, v_filled);
     Barrier& k_filled = shared_.k_ring.acquire(item_turn_++).expecting(sizeof(shared_.k));
-    SplitView(maps.k, item.work.sequence.keys()).load(params_.sizes, shared_.k, item.first_key, item.key_head, 0, k_filled);
+    SplitView(maps.k, item.work.sequence.keys())
+        .load(params_.sizes, shared_.k, item.first_key, item.key_head, 0, k_filled);
 #pragma unroll 1
     while (step.row_tile >= item.row_tiles.begin) load_queries(item, step);
   }

@@ -31,7 +31,8 @@ class SplitView {
       : main_(map.main, span), rope_(map.rope, span) {}
 
   template <class AnyTile>
-  __device__ __forceinline__ void load(const Sizes& sizes, AnyTile& tile, int token, int head, int rope_head, Barrier& barrier) const {
+  __device__ __forceinline__ void load(const Sizes& sizes, AnyTile& tile, int token, int head, int rope_head,
+                                       Barrier& barrier) const {
 #pragma unroll 1
     for (int slab = 0; slab < AnyTile::kSlabs; ++slab) {
       const int feature = slab * AnyTile::kSlabColumns;
@@ -53,10 +54,11 @@ struct WorkQueue {
   Item items[2];
   Ring<2> ring;
 
-  // Calls `describe(item, work)` to fill each item, and `load(item)` once it is published. The next item is drawn only then,
-  // as late as possible, so that it goes to the block that is really free first.
+  // Calls `describe(item, work)` to fill each item, and `load(item)` once it is published. The next item is drawn only
+  // then, as late as possible, so that it goes to the block that is really free first.
   template <class Describe, class Load>
-  __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Describe& describe, const Load& load) {
+  __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Describe& describe,
+                                       const Load& load) {
     Work work = schedule.draw(geometry, true);
     for (uint32_t turn = 0;; ++turn) {
       Barrier& published = ring.acquire(turn);

@@ -1,8 +1,8 @@
 // Attention forward on Hopper.
 //
 // Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at head size 256).
-// Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes one tile's softmax while the
-//          tensor cores multiply the previous tile's weights by its values.
+// Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes its softmax while the tensor
+//          cores run the other's two products.
 // Memory:  Q, and two stages each of K and V: 48 + 96 + 64 KB at 192/128. Results leave straight from registers, so the
 //          next item's loads overlap them.
 #pragma once
@@ -12,12 +12,11 @@
 
 namespace torchweld::attention {
 
-template <class T, int kKeyDim, int kValueDim, bool kGeneral, int kVariant>
+template <class T, int kKeyDim, int kValueDim, bool kGeneral>
 class Forward {
  public:
   static constexpr int kKeys = kKeyDim == 256 ? 80 : 128;
   static constexpr int kStages = 2;
-  static constexpr bool kTakeTurns = kVariant & 1;
 
   struct Item {
     Work work;
@@ -34,7 +33,8 @@ class Forward {
   };
   static_assert(sizeof(Shared) <= kSharedMemoryBytes);
 
-  __device__ __forceinline__ Forward(const ForwardParams& params) : params_(params), shared_(dynamic_shared<Shared>()) {}
+  __device__ __forceinline__ explicit Forward(const ForwardParams& params)
+      : params_(params), shared_(dynamic_shared<Shared>()) {}
 
   __device__ __forceinline__ void run(const Maps& maps) {
     if (threadIdx.x == 0) {
@@ -78,7 +78,8 @@ class Forward {
       if (step == 0) {
         const int box_rows = params_.plan.schedule.tiling.tile_tokens * params_.plan.bundle;
         Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * kKeyDim * sizeof(T));
-        SplitView(maps.q, item.work.sequence.queries()).load(params_.sizes, shared_.q, item.extent.first_query, head, head, filled);
+        SplitView(maps.q, item.work.sequence.queries())
+            .load(params_.sizes, shared_.q, item.extent.first_query, head, head, filled);
       } else {
         Barrier& filled = shared_.v_ring.acquire(turn - 1).expecting(sizeof(shared_.v[0]));
         v.load(shared_.v[shared_.v_ring.stage(turn - 1)], key - kKeys, key_head, filled);
@@ -88,12 +89,8 @@ class Forward {
   }
 
   // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products.
-  __device__ __forceinline__ void await_turn() const {
-    if constexpr (kTakeTurns) sync_warpgroups(1 + warpgroup_, kConsumers);
-  }
-  __device__ __forceinline__ void pass_turn() const {
-    if constexpr (kTakeTurns) signal_warpgroups(2 - warpgroup_, kConsumers);
-  }
+  __device__ __forceinline__ void await_turn() const { sync_warpgroups(1 + warpgroup_, kConsumers); }
+  __device__ __forceinline__ void pass_turn() const { signal_warpgroups(2 - warpgroup_, kConsumers); }
 
   __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) const {
     multiply<T>(scores, rows(shared_.q, warpgroup_ * kWarpgroupRows), rows(shared_.k[shared_.k_ring.stage(key_turn_)]));
@@ -104,17 +101,15 @@ class Forward {
     shared_.q_ring.release(query_turn_, was_last);
   }
 
-  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights, const RunningSoftmax& softmax, bool pass = false) const {
-    softmax.rescale_output(out);
-    if constexpr (kVariant & 4) if (pass) pass_turn();
-    multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.stage(key_turn_ - 1)]));
+  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights) const {
+    multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.wait(key_turn_ - 1)]));
   }
 
   __device__ __forceinline__ void compute(const Item& item) {
     ForwardItem extent = item.extent;
     extent.unmasked = {uniform(extent.unmasked.begin), uniform(extent.unmasked.end)};
+    extent.first_key = uniform(extent.first_key);
     const int steps = uniform(extent.steps);
-    int key = uniform(extent.first_key);
     QueryRows<T, kGeneral> queries(params_, item.work, extent, warpgroup_ * kWarpgroupRows + warp_row());
     Accumulator<kValueDim> out{};
 
@@ -125,38 +120,23 @@ class Forward {
       start_scores(scores);
       finish(scores);
       release_keys(steps == 1);
-      queries.absorb(scores, key);
-      Fragment<T, kKeys> weights = to_fragment<T>(scores);
-      shared_.v_ring.wait(key_turn_ - 1);
+      Fragment<T, kKeys> weights = queries.absorb(scores, extent.first_key, out);
 
 #pragma unroll 1
-      for (int remaining = steps - 1; remaining > 0; --remaining) {
-        finish(out);  // nothing is pending, but without this ptxas waits again before rescaling
+      for (int step = 1; step < steps; ++step) {
         shared_.k_ring.wait(key_turn_);
         await_turn();
         start_scores(scores);
-        start_values(out, weights, queries.softmax(), true);
-        if constexpr (!(kVariant & 4)) pass_turn();
+        start_values(out, weights);
+        pass_turn();
         finish<1>(scores);
-        release_keys(remaining == 1);
-        if constexpr (kVariant & 2) {
-          finish(out);
-          shared_.v_ring.release(key_turn_ - 2);
-          queries.absorb(scores, key += kKeys);
-          weights = to_fragment<T>(scores);
-          shared_.v_ring.wait(key_turn_ - 1);
-          continue;
-        }
-        queries.absorb(scores, key += kKeys);
-        // This wait also ends a basic block, which keeps ptxas from moving the next one ahead of the softmax.
-        pin(scores);
-        shared_.v_ring.wait(key_turn_ - 1);
+        release_keys(step == steps - 1);
         finish(out);
         shared_.v_ring.release(key_turn_ - 2);
-        weights = to_fragment<T>(scores);
+        weights = queries.absorb(scores, extent.first_key + step * kKeys, out);
       }
 
-      start_values(out, weights, queries.softmax());
+      start_values(out, weights);
       finish(out);
       shared_.v_ring.release(key_turn_ - 1);
       ++query_turn_;
@@ -171,27 +151,20 @@ class Forward {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads, 1) forward_sm90(const __grid_constant__ ForwardParams params, const __grid_constant__ Maps maps) {
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_sm90(const __grid_constant__ ForwardParams params, const __grid_constant__ Maps maps) {
   Kernel(params).run(maps);
 }
 
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream) {
-  const auto run = [&]<class Kernel>() {
+  return with_variant(params, [&]<class T, bool kGeneral>() {
+    using Kernel = Forward<T, kKeyDim, kValueDim, kGeneral>;
     Maps maps{};
     const Box query_box{.tokens = params.plan.schedule.tiling.tile_tokens, .heads = params.plan.bundle};
     TORCHWELD_TRY(make_maps(maps, params, query_box, {Kernel::kKeys}));
-    return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)}, stream, params, maps);
-  };
-  switch (knob("FWD", 1)) {
-    case 0: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 0>>();
-    case 7: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 7>>();
-    case 5: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 5>>();
-    case 3: return run.template operator()<Forward<bfloat16, kKeyDim, kValueDim, false, 3>>();
-  }
-  return with_16_bit_type(params.dtype, [&]<class T>() {
-    return params.is_general() ? run.template operator()<Forward<T, kKeyDim, kValueDim, true, 1>>()
-                               : run.template operator()<Forward<T, kKeyDim, kValueDim, false, 1>>();
+    return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)},
+                  stream, params, maps);
   });
 }
 

@@ -3,11 +3,13 @@
 namespace torchweld::attention {
 namespace {
 
-cudaError_t make_split_map(SplitMap& map, const SplitTensor& tensor, const Sizes& sizes, HeadShape shape, int rope_heads, const Box& box) {
+cudaError_t make_split_map(SplitMap& map, const SplitTensor& tensor, const Sizes& sizes, HeadShape shape,
+                           int rope_heads, const Box& box) {
   shape.features = sizes.main_dim;
   TORCHWELD_TRY(make_head_map(map.main, tensor.main, shape, box));
   if (sizes.main_dim == sizes.key_dim) return cudaSuccess;
-  return make_head_map(map.rope, tensor.rope, {shape.tokens, rope_heads, sizes.key_dim - sizes.main_dim, shape.dilation}, box);
+  return make_head_map(map.rope, tensor.rope,
+                       {shape.tokens, rope_heads, sizes.key_dim - sizes.main_dim, shape.dilation}, box);
 }
 
 }  // namespace

@@ -66,7 +66,8 @@ __device__ __forceinline__ void start_gemm(Accumulator<kWidth>& d, const A& a, c
     if constexpr (kFromRegisters) {
       Wgmma<kWidth>::template issue<T, kAddStep, B::kTransposed>(d.values, a.pairs + 4 * step, b.descriptor(step));
     } else {
-      Wgmma<kWidth>::template issue<T, kAddStep, A::kTransposed, B::kTransposed>(d.values, a.descriptor(step), b.descriptor(step));
+      Wgmma<kWidth>::template issue<T, kAddStep, A::kTransposed, B::kTransposed>(d.values, a.descriptor(step),
+                                                                                 b.descriptor(step));
     }
   };
   issue.template operator()<kAdd>(0);

@@ -35,10 +35,11 @@ struct Barrier {
 
   // Waits for the end of phase number `phase`, which must be the current one or the one before.
   __device__ __forceinline__ void wait(uint32_t phase) {
-    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
-                     address()),
-                 "r"(phase % 2)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+            address()),
+        "r"(phase % 2)
+        : "memory");
   }
 };
 
@@ -74,7 +75,9 @@ struct Ring {
     return stage(turn);
   }
 
-  __device__ __forceinline__ void release(uint32_t turn, bool condition = true) { drained[stage(turn)].arrive_as_warp(condition); }
+  __device__ __forceinline__ void release(uint32_t turn, bool condition = true) {
+    drained[stage(turn)].arrive_as_warp(condition);
+  }
 };
 
 }  // namespace torchweld::sm90

@@ -16,10 +16,11 @@ class SpanView {
     high_ = static_cast<int>(offset >> kHighOffsetShift);
   }
 
-  __device__ __forceinline__ void load_box(uint32_t destination, int token, int head, int feature, Barrier& barrier) const {
+  __device__ __forceinline__ void load_box(uint32_t destination, int token, int head, int feature,
+                                           Barrier& barrier) const {
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::
-            "r"(destination),
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], "
+        "[%7];" ::"r"(destination),
         "l"(descriptor_), "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(barrier.address())
         : "memory");
   }
@@ -36,16 +37,17 @@ class SpanView {
   __device__ __forceinline__ void prefetch(int token, int head, int features, int box_features = 64) const {
 #pragma unroll 1
     for (int feature = 0; feature < features; feature += box_features) {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_), "r"(feature),
-                 "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
+                   "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
     }
   }
 
   template <int kRows>
   __device__ __forceinline__ void store(const Tile<kRows, 64>& tile, int token, int head, int feature) const {
-    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(descriptor_),
-                 "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(tile.address())
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(descriptor_),
+        "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(tile.address())
+        : "memory");
   }
 
  private:
@@ -66,8 +68,8 @@ __device__ __forceinline__ void load_object(Object& shared, const Object& global
 template <class Object>
 __device__ __forceinline__ void store_object(Object& global, const Object& shared) {
   static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(&global), "r"(shared_address(&shared)),
-               "n"(sizeof(Object))
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(&global),
+               "r"(shared_address(&shared)), "n"(sizeof(Object))
                : "memory");
 }
 
@@ -83,10 +85,14 @@ __device__ __forceinline__ void add_object(Object& global, const Object& shared)
 __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until this thread's committed stores have read their shared memory, which must outlive them.
-__device__ __forceinline__ void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // Until all but the newest `kPending` groups have also reached global memory.
 template <int kPending>
-__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory"); }
+__device__ __forceinline__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 }  // namespace torchweld::sm90

@@ -57,8 +57,10 @@ struct Workspace {
   ChunkFactors* factors;
   ChunkStates (*states)[kValueSlabs];
 
-  Workspace(const Params& params, bool backward) : chunks(ceil_div(params.tokens, kChunk)), value_heads(params.value_heads) {
-    matrices = reinterpret_cast<ChunkMatrices*>(round_up(reinterpret_cast<uintptr_t>(params.workspace), kWorkspaceAlignment));
+  Workspace(const Params& params, bool backward)
+      : chunks(ceil_div(params.tokens, kChunk)), value_heads(params.value_heads) {
+    matrices =
+        reinterpret_cast<ChunkMatrices*>(round_up(reinterpret_cast<uintptr_t>(params.workspace), kWorkspaceAlignment));
     states = reinterpret_cast<ChunkStates(*)[kValueSlabs]>(matrices + chunk_records(params));
     factors = reinterpret_cast<ChunkFactors*>(states + backward * chunk_records(params));
   }
@@ -83,8 +85,11 @@ __device__ __forceinline__ int64_t gate_index(const Params& params, int batch, i
 }
 
 cudaError_t launch_prepare(const Params& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream);
-cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream);
-cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream);
-cudaError_t launch_gradients(const BackwardParams& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream);
+cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, const Workspace& workspace,
+                               cudaStream_t stream);
+cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, const Workspace& workspace,
+                               cudaStream_t stream);
+cudaError_t launch_gradients(const BackwardParams& params, const Maps& maps, const Workspace& workspace,
+                             cudaStream_t stream);
 
 }  // namespace torchweld::gated_delta_rule

@@ -54,7 +54,8 @@ __device__ __forceinline__ void for_each_item(const Params& params, const Worksp
   }
 }
 
-__device__ __forceinline__ void load_slabs(const Params& params, const Maps& maps, const Workspace& workspace, Shared& shared) {
+__device__ __forceinline__ void load_slabs(const Params& params, const Maps& maps, const Workspace& workspace,
+                                           Shared& shared) {
   uint32_t head_turn = 0;
   for_each_item(params, workspace, [&](const Item& item) {
     for (int head = item.value_heads.begin; head < item.value_heads.end; ++head, ++head_turn) {
@@ -67,14 +68,17 @@ __device__ __forceinline__ void load_slabs(const Params& params, const Maps& map
         Barrier& filled = shared.slab_ring.acquire(turn).expecting(sizeof(Shared::Stage));
         Shared::Stage& stage = shared.stages[shared.slab_ring.stage(turn)];
         load_object(stage.states, workspace.states[record][slab], filled);
-        view_of(maps.grad_out, params, item.batch).load(stage.upstream[kQuerySide], item.chunk * kChunk, head, filled, slab * kSlab);
-        view_of(maps.result, params, item.batch).load(stage.upstream[kKeySide], item.chunk * kChunk, head, filled, slab * kSlab);
+        view_of(maps.grad_out, params, item.batch)
+            .load(stage.upstream[kQuerySide], item.chunk * kChunk, head, filled, slab * kSlab);
+        view_of(maps.result, params, item.batch)
+            .load(stage.upstream[kKeySide], item.chunk * kChunk, head, filled, slab * kSlab);
       }
     }
   });
 }
 
-__device__ __forceinline__ void load_queries_and_keys(const Params& params, const Maps& maps, const Workspace& workspace, Shared& shared) {
+__device__ __forceinline__ void load_queries_and_keys(const Params& params, const Maps& maps,
+                                                      const Workspace& workspace, Shared& shared) {
   uint32_t turn = 0;
   for_each_item(params, workspace, [&](const Item& item) {
     const SpanView q = view_of(maps.q, params, item.batch), k = view_of(maps.k, params, item.batch);
@@ -106,7 +110,8 @@ __device__ __forceinline__ float2 sum_over_quads(const float (&values)[kCount]) 
 template <class T, Side kSide>
 class SideWorker {
  public:
-  __device__ __forceinline__ SideWorker(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
+  __device__ __forceinline__ SideWorker(const BackwardParams& params, Shared& shared)
+      : params_(params), shared_(shared) {}
 
   __device__ __forceinline__ void run(const Item& item) {
     shared_.own_ring.wait(item_turn_);
@@ -150,7 +155,8 @@ class SideWorker {
     float squares[2] = {};
     for_each_own([&](float value, int half, int) { squares[half] = fmaf(value, value, squares[half]); });
 #pragma unroll
-    for (int half = 0; half < 2; ++half) inverse_norms[half] = rsqrtf(reduce_lanes(squares[half], kQuad) + kNormEpsilon);
+    for (int half = 0; half < 2; ++half)
+      inverse_norms[half] = rsqrtf(reduce_lanes(squares[half], kQuad) + kNormEpsilon);
     const auto own = load_fragment<T>(shared_.own[kSide], warp_row());
     store_fragment(make_fragment<T, kKeyDim>([&](int half, int slot) { return own(half, slot) * inverse_norms[half]; }),
                    shared_.own[kSide], warp_row());
@@ -160,14 +166,16 @@ class SideWorker {
 
   __device__ __forceinline__ void remove_radial_part(Rows& gradient) const {
     float radial[2] = {};
-    for_each_own([&](float value, int half, int slot) { radial[half] = fmaf(value, gradient(half, slot), radial[half]); });
+    for_each_own(
+        [&](float value, int half, int slot) { radial[half] = fmaf(value, gradient(half, slot), radial[half]); });
 #pragma unroll
     for (float& part : radial) part = reduce_lanes(part, kQuad);
     for_each_own([&](float value, int half, int slot) { gradient(half, slot) -= value * radial[half]; });
   }
 
   // Adds `factors * term` to the gradient, and its rows' products with q or k to `gate_terms`.
-  __device__ __forceinline__ void add_term(Rows& gradient, const Rows& term, const float (&factors)[2], float (&gate_terms)[2]) const {
+  __device__ __forceinline__ void add_term(Rows& gradient, const Rows& term, const float (&factors)[2],
+                                           float (&gate_terms)[2]) const {
     float products[2] = {};
     for_each_own([&](float value, int half, int slot) {
       products[half] = fmaf(value, term(half, slot), products[half]);
@@ -189,7 +197,8 @@ class SideWorker {
     return sum;
   }
 
-  __device__ __forceinline__ void write_grad_v(const Item& item, int head, int slab, const SlabTile& z, const ChunkFactors& factors) const {
+  __device__ __forceinline__ void write_grad_v(const Item& item, int head, int slab, const SlabTile& z,
+                                               const ChunkFactors& factors) const {
     const int column = thread_in_warpgroup() % 8 * 8;
 #pragma unroll 2
     for (int row = thread_in_warpgroup() / 8; row < kChunk; row += kWarpgroupThreads / 8) {
@@ -197,7 +206,8 @@ class SideWorker {
 #pragma unroll
       for (float& value : values.values) value *= factors.beta[row];
       const int token = item.chunk * kChunk + row;
-      if (token < params_.tokens) *piece_at(params_.grad_v, item.batch, token, head, slab * kSlab + column) = Vector<T>::pack(values).bits;
+      if (token < params_.tokens)
+        *piece_at(params_.grad_v, item.batch, token, head, slab * kSlab + column) = Vector<T>::pack(values).bits;
     }
   }
 
@@ -233,7 +243,8 @@ class SideWorker {
         finish(term);
       }
       shared_.slab_ring.release(turn);
-      add_term(gradient, term, kSide == kKeySide ? of_next_state : of_state, kSide == kKeySide ? through_end : through_start);
+      add_term(gradient, term, kSide == kKeySide ? of_next_state : of_state,
+               kSide == kKeySide ? through_end : through_start);
     }
 
     Pairs products;
@@ -242,7 +253,8 @@ class SideWorker {
     float column_sums[Pairs::kSlots] = {}, diagonal[2] = {};
     upstream_deltas.for_each([&](float& value, int half, int slot) {
       const int row = row_of(half), column = column_of(slot);
-      const float weight = of_pairs[half] * factors.beta[column] * fast_exp2(factors.log2_decay[row] - factors.log2_decay[column]);
+      const float weight =
+          of_pairs[half] * factors.beta[column] * fast_exp2(factors.log2_decay[row] - factors.log2_decay[column]);
       const float gated = column < row + (kSide == kQuerySide) ? value * weight : 0.f;
       const float gate_term = column < row ? gated * products(half, slot) : 0.f;
       through_start[half] += gate_term;
@@ -264,7 +276,8 @@ class SideWorker {
       if constexpr (kSide == kKeySide) {
         const float end = reduce_lanes(through_end[half], kQuad), grad_beta = reduce_lanes(diagonal[half], kQuad);
         if (writes) sums.through_end[row] = end;
-        if (writes && token < params_.tokens) store(params_.grad_beta, gate_index(params_, item.batch, token, head), grad_beta);
+        if (writes && token < params_.tokens)
+          store(params_.grad_beta, gate_index(params_, item.batch, token, head), grad_beta);
       }
     }
     if constexpr (kSide == kQuerySide) {
@@ -278,20 +291,23 @@ class SideWorker {
   }
 
   // One warp, two tokens a lane. The shorter formula from q . dq - v . dv cancels badly under strong decay.
-  __device__ __forceinline__ void write_grad_g(const Item& item, int head, const GateSums& sums, const ChunkFactors& factors) const {
+  __device__ __forceinline__ void write_grad_g(const Item& item, int head, const GateSums& sums,
+                                               const ChunkFactors& factors) const {
     const int row = 2 * lane_index();
     float2 start{};
     for (const auto& part : sums.through_start) start = {start.x + part[row], start.y + part[row + 1]};
     float state = 0;
     for (const float part : sums.through_state) state += part;
     const float shared_by_both = sum_before<true>(start.x + start.y) + start.y +
-                                 sum_before(sums.through_end[row] + sums.through_end[row + 1]) + state * factors.chunk_decay();
+                                 sum_before(sums.through_end[row] + sums.through_end[row + 1]) +
+                                 state * factors.chunk_decay();
     const float gradients[] = {shared_by_both + start.x, shared_by_both + sums.through_end[row]};
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int token = item.chunk * kChunk + row + which;
       if (token >= params_.tokens) continue;
-      store(params_.grad_g, gate_index(params_, item.batch, token, head), gradients[which] * factors.gate_slope[row + which]);
+      store(params_.grad_g, gate_index(params_, item.batch, token, head),
+            gradients[which] * factors.gate_slope[row + which]);
     }
   }
 
@@ -346,10 +362,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-cudaError_t launch_gradients(const BackwardParams& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream) {
+cudaError_t launch_gradients(const BackwardParams& params, const Maps& maps, const Workspace& workspace,
+                             cudaStream_t stream) {
   const int64_t items = int64_t{params.batch} * workspace.chunks * params.key_heads;
   const Grid grid{std::min<int64_t>(items, params.gpu.multiprocessors), kThreads, sizeof(Shared)};
-  return with_16_bit_type(params.dtype, [&]<class T>() { return launch(chunk_gradients<T>, grid, stream, params, maps, workspace); });
+  return with_16_bit_type(params.dtype,
+                          [&]<class T>() { return launch(chunk_gradients<T>, grid, stream, params, maps, workspace); });
 }
 
 }  // namespace torchweld::gated_delta_rule

@@ -65,12 +65,15 @@ __device__ __forceinline__ void eliminate(Accumulator<kChunk>& solve, Shared& sh
     PairTile& pivots = shared.results.partial_solves[round % 2];
     store_fragment(to_fragment<float16>(solve), pivots, warp_row());
     fence_for_async_reads();
-    auto multipliers = make_fragment<float16, kChunk>([&](int half, int slot) { return -solve(half, slot) * beta[slot]; });
+    auto multipliers =
+        make_fragment<float16, kChunk>([&](int half, int slot) { return -solve(half, slot) * beta[slot]; });
 #pragma unroll
     for (int index = 0; index < kChunk / 4; ++index) {
       // Blocks of one lie in the low half of a pair.
       const bool in_lower_left = (row_of(index % 2) ^ column_of(index / 2 * 2)) >> round == 1;
-      multipliers.pairs[index] = !in_lower_left ? 0 : round == 0 ? multipliers.pairs[index] & 0xffff : multipliers.pairs[index];
+      multipliers.pairs[index] = !in_lower_left ? 0
+                                 : round == 0   ? multipliers.pairs[index] & 0xffff
+                                                : multipliers.pairs[index];
     }
     __syncthreads();
     multiply_add<float16>(solve, multipliers, columns(pivots));
@@ -143,7 +146,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 4)
 
 cudaError_t launch_prepare(const Params& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream) {
   return with_16_bit_type(params.dtype, [&]<class T>() {
-    return launch(prepare<T>, {chunk_records(params), kWarpgroupThreads, sizeof(Shared)}, stream, params, maps, workspace);
+    return launch(prepare<T>, {chunk_records(params), kWarpgroupThreads, sizeof(Shared)}, stream, params, maps,
+                  workspace);
   });
 }
 

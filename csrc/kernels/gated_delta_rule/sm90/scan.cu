@@ -91,7 +91,9 @@ class Scanner {
     return matrix + (first_column() * kValueDim + slab() * kSlab + row_of(0));
   }
 
-  __device__ __forceinline__ static int state_distance(int half, int slot) { return column_distance(slot) * kValueDim + 8 * half; }
+  __device__ __forceinline__ static int state_distance(int half, int slot) {
+    return column_distance(slot) * kValueDim + 8 * half;
+  }
 
   __device__ __forceinline__ ChunkStates& saved(int chunk) const {
     return workspace_.states[workspace_.record(batch_, chunk, head_)][slab()];
@@ -100,7 +102,8 @@ class Scanner {
   template <Scan kScan>
   __device__ __forceinline__ void load_chunks() {
     constexpr bool kNeedsQueries = kScan != Scan::kStates;
-    constexpr int kBytes = sizeof(shared_.stages[0]) + sizeof(ChunkFactors) - !kNeedsQueries * (sizeof(KeyTile) + sizeof(PairTile));
+    constexpr int kBytes =
+        sizeof(shared_.stages[0]) + sizeof(ChunkFactors) - !kNeedsQueries * (sizeof(KeyTile) + sizeof(PairTile));
     const SpanView q = view_of(maps_.q, params_, batch_), k = view_of(maps_.k, params_, batch_);
     const SpanView values = view_of(kScan == Scan::kStateGradients ? maps_.grad_out : maps_.v, params_, batch_);
     const int key_head = head_ / (params_.value_heads / params_.key_heads);
@@ -112,7 +115,8 @@ class Scanner {
       Barrier& filled = shared_.ring.acquire(turn).expecting(kBytes);
       auto& stage = shared_.stages[shared_.ring.stage(turn)];
       k.load(stage.k, token, key_head, filled);
-      for (int index = 0; index < kSlabs; ++index) values.load(stage.values[index], token, head_, filled, (first_slab_ + index) * kSlab);
+      for (int index = 0; index < kSlabs; ++index)
+        values.load(stage.values[index], token, head_, filled, (first_slab_ + index) * kSlab);
       load_object(shared_.factors[shared_.ring.stage(turn)], workspace_.factors[record], filled);
       load_object(stage.matrices.solve, workspace_.matrices[record].solve, filled);
       if constexpr (kNeedsQueries) {
@@ -122,7 +126,8 @@ class Scanner {
     }
   }
 
-  // Has `store` send off the tile just written. Callers alternate between two tiles: once this returns, the other is free.
+  // Has `store` send off the tile just written. Callers alternate between two tiles: once this returns, the other is
+  // free.
   template <class Store>
   __device__ __forceinline__ void send(const Store& store) const {
     fence_for_async_reads();
@@ -214,8 +219,9 @@ class Scanner {
     z.for_each([&](float& value, int, int slot) { value *= to_end[slot]; });
     multiply_add<T>(z, grad_out, columns(stage.matrices.scores));
     const PerColumn<kChunk> query_from_start(factors.query_from_start), beta(factors.beta);
-    multiply_add<T>(grad_state,
-                    make_fragment<T, kChunk>([&](int half, int slot) { return grad_out(half, slot) * query_from_start[slot]; }),
+    multiply_add<T>(grad_state, make_fragment<T, kChunk>([&](int half, int slot) {
+                      return grad_out(half, slot) * query_from_start[slot];
+                    }),
                     columns(stage.q));
 
     finish<1>(z);
@@ -239,7 +245,8 @@ template <class T, int kSlabs>
 __global__ void __launch_bounds__((kSlabs + 1) * kWarpgroupThreads, 1)
     scan_outputs(const __grid_constant__ ForwardParams params, const __grid_constant__ Maps maps,
                  const __grid_constant__ Workspace workspace) {
-  Scanner<T, kSlabs>(params, maps, workspace, blockIdx.x).template run<Scan::kOutputs>(params.initial_state, params.final_state);
+  Scanner<T, kSlabs>(params, maps, workspace, blockIdx.x)
+      .template run<Scan::kOutputs>(params.initial_state, params.final_state);
 }
 
 template <class T, int kSlabs>
@@ -261,21 +268,25 @@ cudaError_t with_scan_shape(const Params& params, int scans, const Launcher& lau
   const int64_t slabs = int64_t{scans} * params.batch * params.value_heads * kValueSlabs;
   return with_16_bit_type(params.dtype, [&]<class T>() {
     const auto with_slabs = [&]<int kSlabs>() {
-      return launcher.template operator()<T, kSlabs>(Grid{slabs / kSlabs, (kSlabs + 1) * kWarpgroupThreads, sizeof(Shared<kSlabs>)});
+      return launcher.template operator()<T, kSlabs>(
+          Grid{slabs / kSlabs, (kSlabs + 1) * kWarpgroupThreads, sizeof(Shared<kSlabs>)});
     };
-    return slabs <= params.gpu.multiprocessors ? with_slabs.template operator()<1>() : with_slabs.template operator()<2>();
+    return slabs <= params.gpu.multiprocessors ? with_slabs.template operator()<1>()
+                                               : with_slabs.template operator()<2>();
   });
 }
 
 }  // namespace
 
-cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream) {
+cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, const Workspace& workspace,
+                               cudaStream_t stream) {
   return with_scan_shape(params, 1, [&]<class T, int kSlabs>(const Grid& grid) {
     return launch(scan_outputs<T, kSlabs>, grid, stream, params, maps, workspace);
   });
 }
 
-cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream) {
+cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, const Workspace& workspace,
+                               cudaStream_t stream) {
   return with_scan_shape(params, 2, [&]<class T, int kSlabs>(const Grid& grid) {
     return launch(scan_states<T, kSlabs>, grid, stream, params, maps, workspace);
   });

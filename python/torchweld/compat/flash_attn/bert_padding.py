@@ -14,7 +14,7 @@ def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The kept tokens, their places in the flat batch, ``cu_seqlens``, the longest length, and each row's used count."""
+    """The kept tokens, their flat indices, ``cu_seqlens``, the longest length, and each row's used count."""
     kept = attention_mask if unused_mask is None else attention_mask + unused_mask
     lengths = kept.sum(-1, dtype=torch.int32)
     indices = kept.flatten().nonzero().flatten()

@@ -75,7 +75,9 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     refuse(alibi_slopes=alibi_slopes, block_table=block_table)
-    call = AttentionCall(softmax_scale, causal, window_size, softcap, dropout_p, deterministic, cu_seqlens_q, cu_seqlens_k)
+    call = AttentionCall(
+        softmax_scale, causal, window_size, softcap, dropout_p, deterministic, cu_seqlens_q, cu_seqlens_k
+    )
     return _run(call, q, k, v, return_attn_probs)
 
 

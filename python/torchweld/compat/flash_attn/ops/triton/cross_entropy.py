@@ -32,5 +32,7 @@ def cross_entropy_loss(
     if lse_square_scale == 0:
         return losses, torch.zeros_like(losses)
     no_class_term = losses.new_zeros(logits.shape[-1])
-    z_losses = cross_entropy(logits.detach(), labels, no_class_term, ignore_index=ignore_index, reduction="none", z_loss=lse_square_scale)
+    z_losses = cross_entropy(
+        logits.detach(), labels, no_class_term, ignore_index=ignore_index, reduction="none", z_loss=lse_square_scale
+    )
     return losses, z_losses
