@@ -24,10 +24,9 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     value_dim = v.shape[-1]
     if backend == SDPBackend.FLASH_ATTENTION and value_dim != q.shape[-1]:
         v = F.pad(v, (0, q.shape[-1] - value_dim))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(backend):
-        out = F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=q.shape[2] != k.shape[2]
-        )
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
     return (out if out.shape[-1] == value_dim else out[..., :value_dim]).transpose(1, 2)
 
 

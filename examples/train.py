@@ -50,7 +50,8 @@ def plain_ops() -> Ops:
     """The fastest that PyTorch offers without a compiler or another library."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
 
     def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(logits.flatten(0, 1).float(), target.flatten())

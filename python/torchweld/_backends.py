@@ -73,7 +73,7 @@ def _as_dispatched(entry: _C.OpEntry, name: str, value: Any, device_type: str) -
     if not isinstance(value, torch.Tensor):
         return value
     dtype = value.dtype
-    autocasting = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    autocasting = torch.amp.autocast_mode.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     if autocasting and dtype in (torch.float16, torch.bfloat16, torch.float32):
         if name in entry.autocast_operands:
             dtype = torch.get_autocast_dtype(device_type)

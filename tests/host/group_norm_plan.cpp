@@ -40,10 +40,21 @@ void check_plan(const Sizes& sizes, bool backward, const Hardware& hardware) {
   check(Tile(sizes, plan, plan.channel_tiles * plan.splits).sample == 1, "the next tile starts the next sample");
 }
 
+void check_row_plan(const Sizes& sizes) {
+  const RowPlan plan = plan_rows(sizes, kHopper);
+  if (plan.team == 0) return;
+  check(sizes.pixels == 1 && std::has_single_bit(unsigned(plan.team)) && plan.team <= 32, "a team can shuffle");
+  check(plan.team * plan.load_size >= sizes.group_channels() && sizes.group_channels() % plan.load_size == 0,
+        "it holds a row");
+  const int64_t run = int64_t{plan.turns} * (kRowThreads / plan.team);
+  check(plan.runs == ceil_div(sizes.batch, run), "the runs just cover the batch");
+}
+
 void check_every_kind_of_call(int batch, int groups, int group_channels, int pixels) {
   for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat32}) {
     for (const bool channels_last : {false, true}) {
       const Sizes sizes{batch, groups * group_channels, pixels, groups, channels_last, dtype};
+      check_row_plan(sizes);
       for (const bool backward : {false, true}) {
         check_plan(sizes, backward, kHopper);
         check_plan(sizes, backward, kAmpere);
@@ -72,6 +83,7 @@ int main() {
   check_every_kind_of_call(1, 1, 1, 1 << 29);
   check_every_kind_of_call(1, 1, 1 << 29, 1);
 
+  check(plan_rows({32768, 512, 1, 4, true, Dtype::kBFloat16}, kHopper).team == 16, "a per-head norm goes by rows");
   check(image_plan(16, 320, 128, false).fused, "a cluster holds a group of 640 KB");
   check(!image_plan(16, 320, 128, false, kAmpere).fused, "one block cannot");
   check(image_plan(16, 1280, 32, true).fused, "small images are read once in either layout");

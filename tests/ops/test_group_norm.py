@@ -25,7 +25,7 @@ def test_the_memory_format_is_kept(target, shape, last):
 
 
 @on_targets(SPEC)
-@pytest.mark.parametrize("shape", ["ten-a-group", "clusters", "large-groups"])
+@pytest.mark.parametrize("shape", ["ten-a-group", "clusters", "large-groups", "rows"])
 @pytest.mark.parametrize("last", [False, True])
 def test_a_small_spread_far_from_zero(target, shape, last):
     arguments = call(Maker(target.device, scale=0.01), *SHAPES[shape], last, parameters=(), shift=100.0)
@@ -51,7 +51,7 @@ def test_saturated_activations(target, activation):
 @on_targets(SPEC, every_dtype=True, choose=kernel_targets)
 @pytest.mark.parametrize("activation", [None, "gelu", "relu"])
 def test_every_kernel_with_the_other_activations(target, activation):
-    for shape in ("odd", "clusters", "large-groups", "large-odd-groups"):
+    for shape in ("odd", "clusters", "large-groups", "large-odd-groups", "rows", "odd-rows"):
         for last in (False, True):
             check(SPEC, target, call(target.maker(), *SHAPES[shape], last, activation=activation))
 

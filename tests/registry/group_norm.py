@@ -37,7 +37,7 @@ def draw(make):
     )
 
 
-# Between them, in both layouts, these reach one block, clusters, and the kernels that read twice.
+# Between them, in both layouts, these reach one block, clusters, the kernels that read twice and those for rows.
 SHAPES = {
     "odd": ((2, 6, 5, 7), 3),
     "ten-a-group": ((2, 320, 8, 8), 32),
@@ -47,6 +47,9 @@ SHAPES = {
     "large-odd-groups": ((1, 3, 700, 701), 1),
     "wide-groups": ((2, 2056, 3), 1),
     "instance": ((3, 1000, 9), 1000),
+    "rows": ((2501, 384), 4),
+    "odd-rows": ((301, 70), 7),
+    "long-rows": ((5, 1056), 2),
     "volume": ((2, 24, 3, 4, 5), 4),
 }
 
@@ -88,6 +91,7 @@ SPEC = OpSpec(
     limits=dict.fromkeys(["out", "dinput", "dweight", "dbias"], POINTWISE),
     huge={
         "many-samples": (70000, lambda make, batch: call(make, (batch, 64, 1024), 2, parameters=())),
+        "many-rows": (2**23 + 5, lambda make, batch: call(make, (batch, 512), 4, parameters=())),
         "large-samples": (33, lambda make, batch: call(make, (batch, 128, 1024, 1024), 32, True, parameters=())),
     },
 )

@@ -24,6 +24,7 @@ __device__ void number_tiles(const Tiling& tiling, const Sequence& sequence, int
   __syncthreads();
   if (lane_index() == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = through_mine;
   __syncthreads();
+  // cppcheck-suppress legacyUninitvar ; other threads wrote it
   const int of_warp = of_warps[lane_index()];
   const int first = total + reduce_lanes(lane_index() < threadIdx.x / kWarpSize ? of_warp : 0) + through_mine - tiles;
   total += reduce_lanes(of_warp);

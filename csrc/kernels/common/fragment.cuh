@@ -109,9 +109,9 @@ __device__ __forceinline__ void load_matrices(uint32_t* pairs, uint32_t address)
   }
 }
 
-template <class T, bool kTransposed = false, class AnyTile>
-__device__ __forceinline__ auto load_fragment(const AnyTile& tile, int first) {
-  constexpr int kColumns = kTransposed ? AnyTile::kRows : AnyTile::kColumns;
+template <class T, bool kTransposed = false, int kTileRows, int kTileColumns>
+__device__ __forceinline__ auto load_fragment(const Tile<kTileRows, kTileColumns>& tile, int first) {
+  constexpr int kColumns = kTransposed ? kTileRows : kTileColumns;
   Fragment<T, kColumns> fragment;
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {

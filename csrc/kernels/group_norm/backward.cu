@@ -7,17 +7,17 @@ constexpr int kMaxSampleLanes = 32;
 
 // Adds each channel's sums over the batch. A block takes 32 channels, with one warp for each lane of samples.
 __global__ void __launch_bounds__(kMaxSampleLanes* kWarpSize)
-    parameter_gradients(const __grid_constant__ Params params) {
+    parameter_gradients(const __grid_constant__ Params params, int64_t sums_offset, int64_t samples) {
   __shared__ Pair<double> of_warps[kMaxSampleLanes][kWarpSize];
   const Sizes& sizes = params.sizes;
-  const Pair<float>* channel_sums = scratch<float>(params, Workspace(sizes, params.plan, true).channel_sums);
+  const Pair<float>* channel_sums = scratch<float>(params, sums_offset);
   const int channel = blockIdx.x * kWarpSize + lane_index(), warp = threadIdx.x / kWarpSize,
             warps = blockDim.x / kWarpSize;
 
   Pair<double> total{};
   if (channel < sizes.channels) {
 #pragma unroll 8
-    for (int64_t sample = warp; sample < sizes.batch; sample += warps) {
+    for (int64_t sample = warp; sample < samples; sample += warps) {
       const Pair<float> sums = channel_sums[sample * sizes.channels + channel];
       total = total + Pair<double>{sums.first, sums.second};
     }
@@ -35,8 +35,12 @@ __global__ void __launch_bounds__(kMaxSampleLanes* kWarpSize)
 cudaError_t launch_backward(const Params& params, cudaStream_t stream) {
   TORCHWELD_TRY(launch_pass<BackwardPass>(params, stream));
   if (!params.grad_weight.data && !params.grad_bias.data) return cudaSuccess;
-  const int warps = static_cast<int>(std::min<int64_t>(params.sizes.batch, kMaxSampleLanes));
-  return launch(parameter_gradients, {ceil_div(params.sizes.channels, kWarpSize), warps * kWarpSize}, stream, params);
+  const bool by_rows = params.row_plan.team > 0;  // then each run of samples has been summed already
+  const int64_t samples = by_rows ? params.row_plan.runs : params.sizes.batch;
+  const int64_t sums_offset = by_rows ? 0 : Workspace(params.sizes, params.plan, true).channel_sums;
+  const int warps = static_cast<int>(std::min<int64_t>(samples, kMaxSampleLanes));
+  return launch(parameter_gradients, {ceil_div(params.sizes.channels, kWarpSize), warps * kWarpSize}, stream, params,
+                sums_offset, samples);
 }
 
 }  // namespace torchweld::group_norm

@@ -238,8 +238,11 @@ cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
   return launch(map_tiles<Pass, kLayout>, grid, stream, params);
 }
 
+cudaError_t launch_rows(const Params& params, cudaStream_t stream);
+
 template <template <class, Activation> class AnyPass>
 cudaError_t launch_pass(const Params& params, cudaStream_t stream) {
+  if (params.row_plan.team > 0) return launch_rows(params, stream);
   return with_type(params.sizes.dtype, [&]<class T>() {
     return with_activation(params.activation, [&]<Activation kActivation>() {
       using Pass = AnyPass<T, kActivation>;

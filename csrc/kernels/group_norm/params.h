@@ -11,7 +11,8 @@ namespace torchweld::group_norm {
 // The large tensors are dense, share one layout and start on 16-byte boundaries.
 struct Params {
   Sizes sizes;
-  Plan plan;
+  RowPlan row_plan;
+  Plan plan;  // unless the row plan applies
   Activation activation;
   float eps;
   double share_of_element;  // 1 / the elements of a group

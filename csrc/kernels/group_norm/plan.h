@@ -151,6 +151,32 @@ inline Plan plan_launch(const Sizes& sizes, bool backward, const Hardware& hardw
   return fused ? *fused : planning::split(sizes, inputs, hardware);
 }
 
+constexpr int kRowThreads = 256;
+
+// An input without pixels would make tiles of a few bytes, so its groups are taken as rows if a warp can hold one.
+struct RowPlan {
+  int load_size;  // elements for each lane
+  int team;       // lanes for each row; 0 if the input is to be tiled after all
+  int turns;      // rows for each team
+  int runs;       // of samples; a block takes one group of one run
+
+  int64_t workspace_bytes(const Sizes& sizes, bool backward) const {
+    return backward * int64_t{runs} * sizes.channels * 8;
+  }
+};
+
+inline RowPlan plan_rows(const Sizes& sizes, const Hardware& hardware) {
+  constexpr int kBlocksForEachSm = 8, kMostTurns = 1024;
+  const int load_size = sizes.group_channels() % planning::vector_size(sizes) == 0 ? planning::vector_size(sizes) : 1;
+  if (sizes.pixels > 1 || sizes.group_channels() > 32 * load_size) return {};
+  const int team = static_cast<int>(std::bit_ceil(unsigned(sizes.group_channels() / load_size)));
+  const int64_t all_turns = ceil_div(sizes.batch, kRowThreads / team);
+  const int64_t turns =
+      std::clamp<int64_t>(ceil_div(all_turns * sizes.groups, kBlocksForEachSm * hardware.multiprocessors), 1,
+                          std::min<int64_t>(all_turns, kMostTurns));
+  return {load_size, team, static_cast<int>(turns), static_cast<int>(ceil_div(all_turns, turns))};
+}
+
 // The part of the input that one block takes.
 struct Tile {
   int64_t sample;

@@ -31,8 +31,10 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& r
                   .groups = static_cast<int>(call.num_groups),
                   .channels_last = call.channels_last() || call.pixels() == 1,
                   .dtype = dtype_of(input)};
-  params.plan =
-      plan_launch(params.sizes, backward, {cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes});
+  const Hardware hardware{cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes};
+  params.row_plan = plan_rows(params.sizes, hardware);
+  const bool by_rows = params.row_plan.team > 0;
+  if (!by_rows) params.plan = plan_launch(params.sizes, backward, hardware);
   params.activation = activation_of(call.activation);
   params.eps = static_cast<float>(call.eps);
   params.share_of_element = 1 / (static_cast<double>(params.sizes.group_channels()) * params.sizes.pixels);
@@ -41,7 +43,8 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& r
   params.bias = any_floats(bias);
   params.result = result.data_ptr();
   params.statistics = statistics.data_ptr<float>();
-  const int64_t scratch_bytes = Workspace(params.sizes, params.plan, backward).bytes;
+  const int64_t scratch_bytes = by_rows ? params.row_plan.workspace_bytes(params.sizes, backward)
+                                        : Workspace(params.sizes, params.plan, backward).bytes;
   const Tensor scratch = scratch_bytes > 0 ? workspace(scratch_bytes, input) : Tensor();
   params.workspace = scratch.defined() ? scratch.data_ptr() : nullptr;
   cuda.launch(backward ? launch_backward : launch_forward, params);

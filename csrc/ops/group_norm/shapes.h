@@ -43,7 +43,9 @@ struct Call {
   int64_t pixels() const { return c10::multiply_integers(input.sizes().slice(2)); }
 
   Problem problem() const {
-    return {.op = "group_norm", .dtype = dtype_of(input), .longest_axis = std::max(input.size(1), pixels())};
+    return {.op = "group_norm",
+            .dtype = dtype_of(input),
+            .longest_axis = std::max({input.size(0), input.size(1), pixels()})};
   }
 
   // Whether the channels lie closer together than the pixels, at any rank.

@@ -34,7 +34,7 @@ class Forward {
   static_assert(sizeof(Shared) <= kSharedMemoryBytes);
 
   __device__ __forceinline__ explicit Forward(const ForwardParams& params)
-      : params_(params), shared_(dynamic_shared<Shared>()) {}
+      : params_(params), shared_(dynamic_shared<Shared>()), warpgroup_(warpgroup_index()) {}
 
   __device__ __forceinline__ void run(const Maps& maps) {
     if (threadIdx.x == 0) {
@@ -45,7 +45,6 @@ class Forward {
     }
     publish_barriers();
 
-    warpgroup_ = warpgroup_index();
     if (warpgroup_ == kConsumers) {
       shrink_registers<40>();
       if (uniform(warp_in_warpgroup()) == 0 && elect_one()) {
@@ -146,7 +145,7 @@ class Forward {
 
   const ForwardParams& params_;
   Shared& shared_;
-  int warpgroup_;
+  const int warpgroup_;
   uint32_t query_turn_ = 0, key_turn_ = 0;
 };
 
