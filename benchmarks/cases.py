@@ -59,6 +59,7 @@ def attention() -> Iterator[Case]:
             contenders={
                 "torchweld": partial(torchweld.attention, causal=True),
                 "torchweld, deterministic": partial(torchweld.attention, causal=True, deterministic=True),
+                "torchweld, sm80": partial(torchweld.attention, causal=True, backend="sm80"),
                 "cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
                 "FlashAttention-2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
                 "FlashAttention-3": _flash_attention_3,

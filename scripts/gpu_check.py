@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from xml.etree import ElementTree
 from scripts.source_digest import source_digests
 
 RECORD = Path(__file__).resolve().parents[1] / "tests/gpu-record.json"
+SANITIZERS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -27,38 +29,38 @@ class Stage:
     name: str
     marks: str
     sanitizer: str | None = None
+    not_for: tuple[str, ...] = ()
 
 
 QUICK = Stage("tests", "gpu and not full")
 FULL = [
     QUICK,
     Stage("full", "gpu and full"),
-    *(Stage(tool, "gpu and sanitize", tool) for tool in ("memcheck", "initcheck", "racecheck", "synccheck")),
+    *(Stage(tool, "gpu and sanitize", tool) for tool in ("racecheck", "memcheck", "synccheck")),
+    # initcheck does not see what TMA stores. The test that fills fresh memory with NaN covers such ops.
+    Stage("initcheck", "gpu and sanitize", "initcheck", not_for=("gated_delta_rule",)),
 ]
 
 
-def run_stage(stage: Stage, ops: list[str], report: Path) -> bool:
+def run_stage(stage: Stage, ops: list[str]) -> dict[str, dict[str, int]]:
+    """The counts of each op."""
     command = [sys.executable, "-m", "pytest", "--quiet", "-rfE", "--tb=short", "--full", "-m", stage.marks]
-    command += [f"--junitxml={report}", *(f"--op={op}" for op in ops)]
+    command += [f"--op={op}" for op in ops]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     if stage.sanitizer:
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         # initcheck must also see PyTorch's kernels, which initialise our inputs.
         only_ours = [] if stage.sanitizer == "initcheck" else ["--kernel-name", "kns=torchweld"]
-        command = [
-            "compute-sanitizer",
-            "--tool",
-            stage.sanitizer,
-            "--error-exitcode",
-            "1",
-            "--print-limit",
-            "10",
-            *only_ours,
-            *command,
-        ]
+        sanitizer = ["compute-sanitizer", "--tool", stage.sanitizer, "--error-exitcode", "1", "--print-limit", "10"]
+        command = [*sanitizer, *only_ours, *command]
     else:
         command += ["--numprocesses", "auto", "--maxprocesses", "12", "--dist", "loadgroup"]
-    return subprocess.run(command, env=environment).returncode == 0
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        result = subprocess.run([*command, f"--junitxml={report}"], env=environment, capture_output=True, text=True)
+        output = result.stdout + result.stderr if result.returncode else result.stdout.splitlines()[-1]
+        print(f"== {stage.name}: {', '.join(ops)}\n{output}", flush=True)
+        return {op: count_outcomes(report, op, result.returncode == 0) for op in ops}
 
 
 def count_outcomes(report: Path, op: str, clean_exit: bool) -> dict[str, int]:
@@ -124,19 +126,23 @@ def main() -> None:
             record[op] = identity | {"stages": {}}
 
     stages = FULL if options.full else [QUICK]
-    for stage in stages:
-        pending = [op for op in ops if not (options.full and has_passed(record[op], stage))]
-        if not pending:
-            continue
-        print(f"== {stage.name}: {', '.join(pending)}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            report = Path(folder, "report.xml")
-            clean_exit = run_stage(stage, pending, report)
-            for op in pending:
-                record[op]["stages"][stage.name] = count_outcomes(report, op, clean_exit)
-        RECORD.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+    # Sanitizers keep one core busy each, so they run side by side, an op at a time, while pytest has the others.
+    with ThreadPoolExecutor(1) as for_pytest, ThreadPoolExecutor(SANITIZERS_AT_ONCE) as for_sanitizers:
+        jobs = {}
+        for stage in stages:
+            pending = [
+                op for op in ops if op not in stage.not_for and not (options.full and has_passed(record[op], stage))
+            ]
+            if stage.sanitizer:
+                jobs |= {for_sanitizers.submit(run_stage, stage, [op]): stage for op in pending}
+            elif pending:
+                jobs[for_pytest.submit(run_stage, stage, pending)] = stage
+        for job in as_completed(jobs):
+            for op, counts in job.result().items():
+                record[op]["stages"][jobs[job].name] = counts
+            RECORD.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
     print_status(record, digests)
-    sys.exit(not all(has_passed(record[op], stage) for op in ops for stage in stages))
+    sys.exit(not all(has_passed(record[op], stage) for op in ops for stage in stages if op not in stage.not_for))
 
 
 if __name__ == "__main__":

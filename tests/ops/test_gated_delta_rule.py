@@ -39,7 +39,7 @@ def test_a_reset_forgets_the_past_and_has_no_gradient(target):
     arguments = with_resets(target.maker())
     results = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend})
     assert not results["dg"][arguments["g"].isneginf()].any()
-    assert results["dinitial_state"].abs().max() < 1e-15
+    assert not results["dinitial_state"].any()
     truth, _ = SPEC.reference(**map_tensors(torch.Tensor.double, tokens(arguments, slice(17, None))))
     assert rms(results["out"][:, 17:] - truth) < 0.005 * rms(truth)
 

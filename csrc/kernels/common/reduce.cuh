@@ -11,6 +11,12 @@ constexpr uint32_t kWholeWarp = 0xffffffffu;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// A named barrier that warps may reach from different branches, which __syncthreads does not allow.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void sync_across_branches() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
 struct Sum {
   template <class T>
   __device__ __forceinline__ T operator()(const T& a, const T& b) const {

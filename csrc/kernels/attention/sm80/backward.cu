@@ -75,8 +75,7 @@ class Backward {
  private:
   __device__ __forceinline__ static int warp_key() { return threadIdx.x / kWarpSize % 4 * 16; }
 
-  // The two roles reach their barriers in different branches, which __syncthreads does not allow.
-  __device__ __forceinline__ static void barrier() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+  __device__ __forceinline__ static void barrier() { sync_across_branches<1, kThreads>(); }
 
   __device__ __forceinline__ static void await_loads() {
     commit_copies();

@@ -133,7 +133,7 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
       shared_.q_ring.release(turn_);
       Barrier& filled = shared_.weight_ring.acquire(turn_);
       hand_over(weights.slopes(), shared_.weights[shared_.weight_ring.stage(turn_)]);
-      filled.arrive_as_warp();
+      filled.arrive();
       multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[shared_.grad_out_ring.wait(turn_)]));
       end_step<kFirst>(grad_v, shared_.grad_out_ring, add_previous);
     });

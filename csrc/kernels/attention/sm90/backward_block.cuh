@@ -62,7 +62,7 @@ class BackwardBlock {
       shared_.grad_out_ring.init(kConsumerWarps);
       shared_.score_ring.init(kConsumerWarps, kKeys / 16);
       shared_.weight_ring.init(kWarpgroupWarps, kWarpgroupWarps);
-      for (Ring<1>& ring : shared_.add_rings) ring.init(kWarpgroupWarps);
+      for (Ring<1>& ring : shared_.add_rings) ring.init(kWarpgroupWarps, 1);
       shared_.queue.ring.init(kConsumerWarps + (has_adders() ? kConsumers : 0));
     }
     publish_barriers();
@@ -124,7 +124,7 @@ class BackwardBlock {
     Barrier& filled = shared_.score_ring.acquire(turn_);
     store_fragment(grad_scores, shared_.grad_scores[shared_.score_ring.stage(turn_)], first_row + warp_row());
     fence_for_async_reads();
-    filled.arrive_as_warp();
+    filled.arrive();
   }
 
   // Of the previous step.
@@ -168,7 +168,7 @@ class BackwardBlock {
       const uint32_t record = step.record(params_.sizes, item.first_record);
       int* next_to_add = params_.plan.turns ? params_.plan.turns + 2 * record + warpgroup : nullptr;
       if (next_to_add) item.await_turn(next_to_add, step.row_tile);
-      ring.filled[0].arrive_as_warp();
+      ring.filled[0].arrive();
       ring.drained[0].wait(turn_++);
       if constexpr (kStagedVectors > 0) {
         auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup);

@@ -14,16 +14,10 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  __device__ __forceinline__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  // One arrival for the whole warp, after all its lanes' accesses.
-  // No branch here: the compiler would merge it with the caller's, and lose track of which values are uniform.
-  __device__ __forceinline__ void arrive_as_warp(bool condition = true) {
-    __syncwarp();
+  // Predicated, not branched: the compiler would merge a branch with the caller's, and lose track of what is uniform.
+  __device__ __forceinline__ void arrive(bool condition = true) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
-                 "r"(int{condition && lane_index() == 0})
+                 "r"(int{condition})
                  : "memory");
   }
 
@@ -54,10 +48,12 @@ template <int kStages>
 struct Ring {
   Barrier filled[kStages], drained[kStages];
 
-  __device__ __forceinline__ void init(int consumer_warps, int producer_arrivals = 1) {
+  // With no `producer_warps`, one thread produces. Every lane of a warp arrives for itself, which lets racecheck
+  // follow.
+  __device__ __forceinline__ void init(int consumer_warps, int producer_warps = 0) {
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(producer_arrivals);
-      drained[stage].init(consumer_warps);
+      filled[stage].init(producer_warps == 0 ? 1 : producer_warps * kWarpSize);
+      drained[stage].init(consumer_warps * kWarpSize);
     }
   }
 
@@ -76,7 +72,7 @@ struct Ring {
   }
 
   __device__ __forceinline__ void release(uint32_t turn, bool condition = true) {
-    drained[stage(turn)].arrive_as_warp(condition);
+    drained[stage(turn)].arrive(condition);
   }
 };
 

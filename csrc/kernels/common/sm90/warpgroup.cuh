@@ -38,7 +38,7 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Named barriers. Number 0 belongs to __syncthreads.
+// Named barriers, for warpgroups that run the same code. Number 0 belongs to __syncthreads.
 __device__ __forceinline__ void sync_warpgroups(int barrier, int warpgroups) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warpgroups * kWarpgroupThreads) : "memory");
 }

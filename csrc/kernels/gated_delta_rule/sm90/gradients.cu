@@ -16,7 +16,8 @@ enum Side { kQuerySide, kKeySide, kSides };
 constexpr int kStages = 3;
 constexpr int kConsumerWarps = kSides * kWarpgroupWarps;
 constexpr int kThreads = (kSides + 1) * kWarpgroupThreads;
-constexpr int kBothSides = 1;  // a named barrier
+
+__device__ __forceinline__ void sync_sides() { sync_across_branches<1, kSides * kWarpgroupThreads>(); }
 
 // The parts of one head's gate gradient: that of token t sums `through_start` from t on, and `through_end` before t.
 struct alignas(8) GateSums {
@@ -161,7 +162,7 @@ class SideWorker {
     store_fragment(make_fragment<T, kKeyDim>([&](int half, int slot) { return own(half, slot) * inverse_norms[half]; }),
                    shared_.own[kSide], warp_row());
     fence_for_async_reads();
-    sync_warpgroups(kBothSides, kSides);
+    sync_sides();
   }
 
   __device__ __forceinline__ void remove_radial_part(Rows& gradient) const {
@@ -263,7 +264,7 @@ class SideWorker {
       value = gated;
     });
 
-    sync_warpgroups(kBothSides, kSides);  // the previous head's pair gradients and sums have been read
+    sync_sides();  // the previous head's pair gradients and sums have been read
     store_fragment(to_fragment<T>(upstream_deltas), shared_.pair_gradients[kSide], warp_row());
     fence_for_async_reads();
     reinterpret_cast<float2*>(sums.through_start[threadIdx.x / kWarpSize])[lane_index()] = sum_over_quads(column_sums);
@@ -284,7 +285,7 @@ class SideWorker {
       through_state = reduce_lanes(through_state);
       if (lane_index() == 0) sums.through_state[warp_in_warpgroup()] = through_state;
     }
-    sync_warpgroups(kBothSides, kSides);
+    sync_sides();
     if (kSide == kQuerySide && warp_in_warpgroup() == 0) write_grad_g(item, head, sums, factors);
     shared_.factor_ring.release(head_turn_);
     add_pairs(gradient);

@@ -9,8 +9,8 @@
 namespace torchweld::gated_delta_rule {
 namespace {
 
-// Far enough down to erase any state, and near enough that differences of summed gates stay accurate and finite.
-constexpr float kLowestGate = -40;
+// Its exponential flushes to exactly 0, yet differences of summed gates stay accurate and finite.
+constexpr float kLowestGate = -90;
 
 struct Shared {
   union {
