@@ -75,9 +75,11 @@ def test_memory_stays_flat_without_the_garbage_collector(spec, target):
     gc.collect()
     gc.disable()
     try:
-        assert len({step(length) for length in range(40, 140)}) == 1
+        allocated = [step(length) for length in range(40, 140)]
     finally:
         gc.enable()
+    # Minima, because autograd's worker thread may let go of a step's tensors just after the step returns.
+    assert min(allocated[-20:]) == min(allocated[:20])
 
 
 @each_op_and_target(choose=kernel_targets)

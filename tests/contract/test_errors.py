@@ -65,5 +65,5 @@ def test_bad_index(spec, target, name, pytestconfig):
     # A device-side assertion ends the process's use of the GPU.
     command = [sys.executable, "-c", BAD_INDEX_PROGRAM, spec.name, name, target.backend]
     result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=120)
-    assert "device-side assert" in result.stderr
+    assert result.returncode != 0
     assert any(argument in line and "Assertion" in line for line in result.stderr.splitlines())

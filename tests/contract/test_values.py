@@ -42,7 +42,7 @@ def check_draw(spec, target, seed):
     for name in tensor_names(arguments):
         if make.random.random() < 0.3:
             arguments[name] = make.random.choice(list(LAYOUTS.values())[:-1])(arguments[name])
-    check(spec, target, arguments)
+    check(spec, target, arguments, cancels=spec.may_cancel)
 
 
 @each_op_and_target(every_dtype=True)

@@ -155,6 +155,7 @@ SPEC = OpSpec(
     limits=LIMITS,
     result_names=result_names,
     constants=frozenset({"max_logit"}),
+    may_cancel=frozenset({"dsink"}),
     deterministic={"deterministic": True},
     huge={
         "tiny-sequences": (8300, lambda make, batch: dense(make, 1, 2, batch, (16, 16), (128, 128))),
@@ -204,6 +205,7 @@ MLA_SPEC = OpSpec(
     limits=LIMITS,
     result_names=result_names,
     constants=SPEC.constants,
+    may_cancel=SPEC.may_cancel,
     deterministic=SPEC.deterministic,
 )
 

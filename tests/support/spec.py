@@ -61,6 +61,8 @@ class OpSpec:
     result_names: Callable[[Arguments], list[str]] = lambda arguments: ["out"]
     constants: frozenset[str] = frozenset()
     """Floating arguments and results that have no gradient."""
+    may_cancel: frozenset[str] = frozenset()
+    """Gradients of a few numbers, each a sum of many signed terms, which a random call can bring near zero."""
     deterministic: Arguments = field(default_factory=dict)
     """The options under which backward repeats bit for bit."""
     huge: Mapping[str, tuple[int, Callable[[Maker, int], Arguments]]] = field(default_factory=dict)
