@@ -82,6 +82,7 @@ def _measure(
     case: Case, function: Function, inputs: tuple[Tensor, ...], upstream: Tensor, truth: list[Tensor]
 ) -> dict[str, Any]:
     inputs = _as_leaves(inputs)  # a peer may overwrite them
+    upstream = torch.empty_like(function(*_as_leaves(inputs))).copy_(upstream)  # laid out as this contender likes
     error = max(_error(case.shrink(x), y) for x, y in zip(_step(function, inputs, upstream), truth, strict=True))
     forward_ms, _ = clock(lambda: function(*inputs))
     step_ms, spread = clock(lambda: _step(function, inputs, upstream))

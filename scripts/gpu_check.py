@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,7 @@ def main() -> None:
     stages = FULL if options.full else [QUICK]
     # Sanitizers keep one core busy each, so they run side by side, an op at a time, while pytest has the others.
     with ThreadPoolExecutor(1) as for_pytest, ThreadPoolExecutor(SANITIZERS_AT_ONCE) as for_sanitizers:
-        jobs = {}
+        jobs: dict[Future[dict[str, dict[str, int]]], Stage] = {}
         for stage in stages:
             pending = [
                 op for op in ops if op not in stage.not_for and not (options.full and has_passed(record[op], stage))
