@@ -9,8 +9,7 @@ import torch
 
 from benchmarks.cases import GROUPS
 from benchmarks.harness import measure_ceilings, run_case
-
-RESULTS = Path(__file__).with_name("results.json")
+from benchmarks.report import RESULTS
 
 
 def main() -> None:

@@ -118,6 +118,14 @@ def test_rng_state_carries_the_dropout_mask_to_backward(target):
         flash_attn._flash_attn_backward(*saved, None, None, dv, 0.5, None, False)
 
 
+def test_a_misshapen_destination_is_refused_before_any_is_written():
+    q, dq = torch.randn(1, 3, 1, 8), torch.zeros(1, 3, 1, 8)
+    out, lse, _, _ = flash_attn._flash_attn_forward(q, q, q, 0.0, None, False)
+    with pytest.raises(ValueError, match="dk must have the shape of k"):
+        flash_attn._flash_attn_backward(q, q, q, q, out, lse, dq, torch.empty(1, 2, 1, 8), None, 0.0, None, False)
+    assert not dq.any()
+
+
 def test_each_version_marks_a_query_with_no_key_its_own_way():
     q, kv = torch.randn(1, 3, 1, 8), torch.randn(1, 2, 1, 8)
     _, lse, probabilities = flash_attn.flash_attn_func(q, kv, kv, causal=True, return_attn_probs=True)

@@ -60,15 +60,13 @@ class AttentionCall:
 
         ``out`` and ``lse`` may be merged over more keys than ``k`` holds, as in ring attention.
         """
+        for name, destination, operand in zip("qkv", destinations, saved[1:4], strict=True):
+            if destination is not None and destination.shape != operand.shape:
+                raise ValueError(f"d{name} must have the shape of {name}, {operand.shape}, but has {destination.shape}")
         with torch.no_grad():
             dout, q, k, v, out, lse = self._batched(*saved)
             lse = lse.masked_fill(lse.isposinf(), -torch.inf)
             gradients = torch.ops.torchweld._attention_bwd(dout, None, out, lse, q, k, v, *self._rest(seed))
-            for name, destination, operand in zip("qkv", destinations, saved[1:4], strict=True):
-                if destination is not None and destination.shape != operand.shape:
-                    raise ValueError(
-                        f"d{name} must have the shape of {name}, {operand.shape}, but has {destination.shape}"
-                    )
             for destination, gradient in zip(destinations, gradients, strict=False):
                 if destination is not None:
                     destination.copy_(gradient.view(destination.shape))
