@@ -99,11 +99,17 @@ void check_forward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
 }
 
 void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
-  const BackwardPlan plan = plan_backward(geometry, sizes, kTileKeys, true, 12, arena);
+  const BackwardPlan plan = plan_backward(geometry, sizes, {kTileKeys, 12, true}, true, arena);
+  std::set<int> shares;
   for (const Work& work : check_coverage(geometry, plan.schedule)) {
     const Mask mask(geometry.band, work.sequence);
     const Range row_tiles = row_tiles_of(mask, work.tile, kTileKeys),
                 unmasked = mask.queries_of_all(work.tile * kTileKeys, kTileKeys);
+    for (int tile = row_tiles.begin; tile < row_tiles.end && work.lane == 0 && plan.shares.key_tiles > 0; ++tile) {
+      const int share = plan.shares.origin(work.sequence.batch, work.tile) + tile;
+      check(share >= 0 && share < geometry.batch * plan.shares.first[plan.shares.key_tiles] && shares.insert(share).second,
+            "each share has a place of its own");
+    }
     for (int query = 0; query < work.sequence.q_length && work.lane == 0; ++query) {
       for (int key = work.tile * kTileKeys; key < (work.tile + 1) * kTileKeys; ++key) {
         const bool visible = key < work.sequence.k_length && sees(geometry.band, work.sequence, query, key);

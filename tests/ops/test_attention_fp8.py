@@ -1,19 +1,21 @@
 import pytest
 import torch
 
-from tests.registry.attention import MLA_SPEC, SPEC, as_mla, dense, packed
+from tests.registry.attention import HEAD_SIZES, MLA_SPEC, SPEC, as_mla, dense, packed
 from tests.support.accuracy import rms
-from tests.support.spec import Maker, on_targets
+from tests.support.layouts import LAYOUTS
+from tests.support.running import map_tensors
+from tests.support.spec import Maker, kernel_targets, main_targets, on_targets
 
 FP8 = torch.float8_e4m3fn
 
 
-def quantized(make, arguments, sequences):
+def quantized(make, arguments, sequences, lowest=0.3):
     """The call in FP8 with random descales, and the same values in float64."""
     low, wide = dict(arguments), dict(arguments)
     for name in "qkv":
         low[name] = arguments[name].to(FP8)
-        factors = low[f"{name}_descale"] = make.uniform(sequences, 2, low=0.3, high=1.5, dtype=torch.float32)
+        factors = low[f"{name}_descale"] = make.uniform(sequences, 2, low=lowest, high=1.5, dtype=torch.float32)
         factors = factors.repeat_interleave(low[name].shape[-2] // 2, 1)
         bounds = arguments.get("cu_seqlens_q" if name == "q" else "cu_seqlens_k")
         factors = factors[:, None] if bounds is None else factors.repeat_interleave(bounds.diff(), 0)
@@ -35,6 +37,79 @@ def test_descaled_operands(target, keys, sizes):
     with torch.autocast(target.device, torch.float16):
         actual = SPEC.function(**low, backend=target.backend)
     assert_near(actual, SPEC.reference(**wide))
+
+
+@on_targets(SPEC, choose=main_targets)
+@pytest.mark.parametrize("sizes", [*HEAD_SIZES, (16, 48), (160, 160)], ids=str)
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_head_sizes(target, sizes, softcap):
+    make = target.maker()
+    low, wide = quantized(make, dense(make, 200, 389, heads=(4, 2), sizes=sizes, causal=True, softcap=softcap), 2)
+    assert_near(SPEC.function(**low, backend=target.backend), SPEC.reference(**wide))
+
+
+OPTIONS = {
+    "window": {"queries": 520, "window": (130, 17)},
+    "generation": {"queries": 1, "keys": 4099, "heads": (12, 2), "sink": 2.0, "return_max_logit": True},
+    "padded": {"queries": 70, "keys": 200, "causal": True, "padding": ([0, 31], [200, 190])},
+    "sharp": {"queries": 300, "scale": 0.4},
+}
+
+
+@on_targets(SPEC, choose=main_targets)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(target, name):
+    make = target.maker()
+    low, wide = quantized(make, dense(make, **{"heads": (2, 2)} | OPTIONS[name]), 2)
+    assert_near(SPEC.function(**low, backend=target.backend), SPEC.reference(**wide))
+
+
+@on_targets(SPEC, choose=main_targets)
+def test_descales_of_any_sign(target):
+    make = target.maker()
+    low, wide = quantized(make, dense(make, 300, batch=4, heads=(2, 2), causal=True), 4, lowest=-1.5)
+    low["q_descale"][0, 0] = wide["q"][0, :, 0] = 0
+    assert (low["q_descale"] * low["k_descale"]).min() < 0
+    assert_near(SPEC.function(**low, backend=target.backend), SPEC.reference(**wide))
+
+
+@on_targets(SPEC, choose=kernel_targets)
+def test_dropout_drops_what_it_does_in_bfloat16(target):
+    make = target.maker()
+    low, wide = quantized(make, dense(make, 200, heads=(2, 2), dropout_p=0.3), 2)
+    results = []
+    for arguments in (low, map_tensors(torch.Tensor.bfloat16, wide)):
+        torch.manual_seed(0)
+        results.append(SPEC.function(**arguments, backend=target.backend))
+    assert_near(results[0], [tensor.double() for tensor in results[1]])
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("sizes", [(128, 128), (256, 256)], ids=str)
+def test_long_sums_do_not_shrink(target, sizes):
+    """So many queries that the keys are not split, and values of one sign."""
+    make = target.maker()
+    arguments = dense(make, 35000, batch=1, heads=(2, 2), sizes=sizes)
+    low, wide = quantized(make, arguments | {"v": arguments["v"] + 2}, 1)
+    actual = SPEC.function(**low, backend=target.backend)[0][:, :100]
+    truth = SPEC.reference(**wide | {"q": wide["q"][:, :100]})[0]
+    assert rms(actual - truth) < 0.025 * rms(truth)
+
+
+@on_targets(SPEC, choose=main_targets)
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "expanded"])
+def test_strides(target, layout):
+    make = target.maker()
+    low, _ = quantized(make, dense(make, 70, heads=(4, 2), backend=target.backend), 2)
+    assert all(map(torch.equal, SPEC.function(**map_tensors(LAYOUTS[layout], low)), SPEC.function(**low)))
+
+
+@on_targets(SPEC, choose=main_targets)
+def test_compiled(target):
+    make = target.maker()
+    low, _ = quantized(make, dense(make, 70, heads=(4, 2), backend=target.backend), 2)
+    compiled = torch.compile(SPEC.function, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert all(map(torch.equal, compiled(**low), SPEC.function(**low)))
 
 
 @on_targets(SPEC)
@@ -67,3 +142,12 @@ def test_bad_argument(spoil, exception, pattern):
     low, _ = quantized(Maker(), dense(Maker(), 5, heads=(2, 2)), 2)
     with pytest.raises(exception, match=pattern):
         SPEC.function(**low | spoil(low))
+
+
+@pytest.mark.sanitize
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("sizes", HEAD_SIZES[:4], ids=str)
+def test_results_are_finite(target, sizes):
+    make = target.maker()
+    low, _ = quantized(make, dense(make, 130, 389, heads=(2, 2), sizes=sizes, causal=True), 2)
+    assert all(tensor.cpu().isfinite().all() for tensor in SPEC.function(**low, backend=target.backend))

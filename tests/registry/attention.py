@@ -6,7 +6,7 @@ import torch
 from tests.support.accuracy import GATE_GRADIENT, LOGARITHM, MATRIX_GRADIENT, MATRIX_OUTPUT
 from tests.support.spec import OpSpec
 
-HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (96, 64), (8, 16)]
+HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256), (72, 72), (96, 64), (88, 96), (8, 16)]
 
 
 def dense(make, queries, keys=None, batch=2, heads=(2, 1), sizes=(192, 128), sink=None, padding=None, **options):
@@ -67,9 +67,10 @@ SAMPLES = {
     **{f"length-{n}": partial(dense, queries=n, causal=True) for n in (1, 63, 64, 65, 127, 128, 129, 389)},
     **{f"sizes-{k}-{v}": partial(dense, queries=301, sizes=(k, v), causal=True) for k, v in HEAD_SIZES},
     **{
-        f"general-{k}-{v}": partial(dense, queries=203, sizes=(k, v), softcap=3.0, deterministic=True)
+        f"general-{k}-{v}": partial(dense, queries=139, keys=523, sizes=(k, v), softcap=3.0, deterministic=True)
         for k, v in HEAD_SIZES
     },
+    **{f"summed-{k}-{v}": partial(dense, queries=130, keys=530, batch=1, sizes=(k, v)) for k, v in HEAD_SIZES},
     "full": partial(dense, queries=257, keys=383, heads=(3, 3), scale=0.1),
     "one-key": partial(dense, queries=70, keys=1),
     "fewer-queries": partial(dense, queries=70, keys=300, heads=(6, 2), causal=True),

@@ -1,7 +1,8 @@
-// The two memory-bound kernels round attention's backward. A block of 256 threads takes 64 queries of one head.
+// The memory-bound kernels round attention's backward. In the first two, 256 threads take 64 queries of one head.
 //
 // prepare_rows   finds each query's delta and lse, and clears the sums of q's gradient
-// round_grad_q   scales those sums and writes them in 16 bits
+// round_grad_q   scales those sums, or adds up the shares, and writes the result in 16 bits
+// sum_lanes      adds up the lanes' gradients of k or v, 16 bytes a thread
 #include <array>
 
 #include "kernels/attention/gradient_rows.cuh"
@@ -56,30 +57,84 @@ __global__ void __launch_bounds__(kThreads) prepare_rows(const __grid_constant__
     plan.row_terms[blockIdx.x].delta[row] = delta;
     if (exists && params.deltas) params.deltas[index] = delta;
   }
-  if (plan.turns && threadIdx.x < 2) plan.turns[2 * int64_t{blockIdx.x} + threadIdx.x] = 0;
+  if (plan.turns && threadIdx.x < kMostGradQParts) plan.turns[kMostGradQParts * int64_t{blockIdx.x} + threadIdx.x] = 0;
+  if (plan.shares.key_tiles > 0) return;
   const int vectors = kBackwardRows * plan.padded_key_dim / 4;
   float4* sums = reinterpret_cast<float4*>(plan.grad_q_sums) + int64_t{blockIdx.x} * vectors;
   for (int vector = threadIdx.x; vector < vectors; vector += kThreads) sums[vector] = {};
 }
 
+// Pairs of blocks leave four transposed parts, in which a vector is two adjacent features of two adjacent queries.
+template <int kColumns>
+__device__ __forceinline__ Accumulator<kColumns> read_transposed(const BackwardPlan& plan, uint32_t record) {
+  const int query_pair = threadIdx.x % kHalfThreads / kQuad;
+  Accumulator<kColumns> gradient;
+#pragma unroll
+  for (int vector = 0; vector < kColumns / 8; ++vector) {
+    const auto& sums = part_sums<kBackwardRows, 4>(plan, record, threadIdx.x / kHalfThreads * 2 + vector / 8);
+    const int feature_pair = vector % 8 * kQuad + threadIdx.x % kQuad;
+    const float4 square = sums.vectors[query_pair / kQuad][feature_pair * kQuad + query_pair % kQuad];
+    const float values[] = {square.x, square.z, square.y, square.w};
+    memcpy(gradient.values + 4 * vector, values, sizeof(values));
+  }
+  return gradient;
+}
+
 template <class T, int kColumns>
+__device__ __forceinline__ Accumulator<kColumns> sum_shares(const BackwardParams& params, const Work& work) {
+  const Shares& shares = params.plan.shares;
+  Accumulator<kColumns> gradient{};
+  for (int key_tile = 0; key_tile < shares.key_tiles; ++key_tile) {
+    if (!shares.row_tiles[key_tile].contains(work.tile)) continue;
+    const uint32_t record = (shares.origin(work.sequence.batch, key_tile) + work.tile) * params.sizes.q_heads + work.lane;
+    const auto share = take_over<Fragment<T, kColumns>>(part_share<kColumns>(params.plan, record, threadIdx.x / kHalfThreads));
+    gradient.for_each([&](float& value, int half, int slot) { value += share(half, slot); });
+  }
+  return gradient;
+}
+
+template <class T, int kColumns, bool kTransposed = false>
 __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__ BackwardParams params) {
   const uint32_t block = gridDim.x - 1 - blockIdx.x;  // the sums added to last are still in L2
   const Work work = locate_rows(params, block);
   if (work.entry < 0) return;
-  const auto& sums = half_sums<kColumns>(params.plan, block, threadIdx.x / kHalfThreads);
+  const bool has_shares = params.plan.shares.key_tiles > 0;
   Accumulator<kColumns> gradient;
+  if constexpr (kTransposed) {
+    gradient = read_transposed<kColumns>(params.plan, block);
+  } else if (has_shares) {
+    gradient = sum_shares<T, kColumns>(params, work);
+  } else {
+    const auto& sums = part_sums<kColumns>(params.plan, block, threadIdx.x / kHalfThreads);
 #pragma unroll
-  for (int vector = 0; vector < kColumns / 8; ++vector)
-    sums.read(vector, threadIdx.x / kWarpSize % 4, gradient.values + 4 * vector);
+    for (int vector = 0; vector < kColumns / 8; ++vector)
+      sums.read(vector, threadIdx.x / kWarpSize % 4, gradient.values + 4 * vector);
+  }
   const int warp = threadIdx.x / kWarpSize;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int query = work.tile * kBackwardRows + warp % 4 * 16 + row_in_warp(half);
-    write_split_row<T>(params.sizes, params.grad_q, gradient, half, params.scale, query < work.sequence.q_length,
+    const int query = work.tile * kBackwardRows + warp % 4 * 16 + (kTransposed ? 2 * row_in_warp(0) + half : row_in_warp(half));
+    write_split_row<T>(params.sizes, params.grad_q, gradient, half, has_shares ? 1.f : params.scale, query < work.sequence.q_length,
                        work.sequence.batch, work.sequence.q_first + query * params.geometry.dilation, work.lane,
                        warp / 4 * kColumns);
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) sum_lanes(const LaneSum sum) {
+  const int64_t piece = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int pieces = sum.features / 8;
+  if (piece >= sum.rows * pieces) return;
+  const T* first = static_cast<const T*>(sum.lanes) + 8 * (piece + piece / pieces * pieces * (sum.count - 1));
+  Floats<8> total{};
+  stream<8>(
+      0, sum.count, 1, [&](int lane) { return Vector<T>::load(first + int64_t{lane} * sum.features); },
+      [&](int, const Vector<T>& vector) {
+        const Floats<8> values = vector.unpack();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) total[i] += values[i];
+      });
+  Vector<T>::pack(total).store(static_cast<T*>(sum.total) + 8 * piece);
 }
 
 Grid row_grid(const BackwardParams& params) {
@@ -93,8 +148,15 @@ cudaError_t launch_prepare_rows(const BackwardParams& params, cudaStream_t strea
                           [&]<class T>() { return launch(prepare_rows<T>, row_grid(params), stream, params); });
 }
 
-cudaError_t launch_round_grad_q(const BackwardParams& params, cudaStream_t stream) {
+cudaError_t launch_lane_sum(const LaneSum& sum, cudaStream_t stream) {
+  return with_16_bit_type(sum.dtype, [&]<class T>() {
+    return launch(sum_lanes<T>, {ceil_div(sum.rows * sum.features / 8, kThreads), kThreads}, stream, sum);
+  });
+}
+
+cudaError_t launch_round_grad_q(const BackwardParams& params, bool transposed, cudaStream_t stream) {
   return with_16_bit_type(params.dtype, [&]<class T>() {
+    if (transposed) return launch(round_grad_q<T, 128, true>, row_grid(params), stream, params);
     constexpr std::array kKernels = {round_grad_q<T, 32>, round_grad_q<T, 64>, round_grad_q<T, 96>,
                                      round_grad_q<T, 128>};
     return launch(kKernels[params.plan.padded_key_dim / 64 - 1], row_grid(params), stream, params);

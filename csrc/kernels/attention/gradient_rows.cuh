@@ -10,9 +10,9 @@ constexpr int kGradQWarps = 8;
 
 constexpr int kHalfThreads = kGradQWarps / 2 * kWarpSize;
 
-// Half the columns of the sums, as registers hold them, so that every access is whole and coalesced.
+// What four warps add to the sums, as their registers hold it, so that every access is whole and coalesced.
 template <int kVectors>
-struct HalfSums {
+struct PartSums {
   float4 vectors[kVectors][kHalfThreads];
 
   // These move this lane's four values of one vector of the rows from 16 * row_block. Before Hopper an atomic adds one
@@ -41,9 +41,15 @@ struct HalfSums {
   }
 };
 
+template <int kColumns, int kParts = 2>
+__device__ __forceinline__ PartSums<kColumns / 8>& part_sums(const BackwardPlan& plan, uint32_t record, int part) {
+  return reinterpret_cast<PartSums<kColumns / 8>*>(plan.grad_q_sums)[kParts * record + part];
+}
+
+// The same columns of one key tile's share, in 16 bits.
 template <int kColumns>
-__device__ __forceinline__ HalfSums<kColumns / 8>& half_sums(const BackwardPlan& plan, uint32_t record, int half) {
-  return reinterpret_cast<HalfSums<kColumns / 8>*>(plan.grad_q_sums)[2 * record + half];
+__device__ __forceinline__ auto& part_share(const BackwardPlan& plan, uint32_t record, int part) {
+  return reinterpret_cast<uint4(*)[kColumns / 16][kHalfThreads]>(plan.grad_q_sums)[2 * record + part];
 }
 
 // Writes a row that holds the features from `first_feature` of q's or k's gradient. The whole warp must call.

@@ -66,12 +66,12 @@ struct Weights {
                                      int first_query, bool masked, int first_key, Accumulator<kQueries>& scores,
                                      const PerColumn<kQueries>& log2_sum) {
     const Sequence& sequence = item.work.sequence;
-    if constexpr (kGeneral) cap_scores(params, scores);
+    if constexpr (kGeneral) cap_scores(params, params.scale, scores);
     if (masked) {
       const Mask mask(params.geometry.band, sequence);
       mask_scores(scores, first_query, [&](int half) { return mask.queries_of(first_key + row_in_warp(half)); });
     }
-    const float log2_unit = (kGeneral ? score_unit(params) : params.scale) * kLog2e;
+    const float log2_unit = (kGeneral ? score_unit(params, params.scale) : params.scale) * kLog2e;
     const auto weight = [&](int half, int slot) {
       return fast_exp2(fmaf(scores(half, slot), log2_unit, -log2_sum[slot]));
     };

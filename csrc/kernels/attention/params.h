@@ -33,6 +33,9 @@ struct ForwardParams : Params {
   ForwardPlan plan;
   const float* sink;  // [q_heads] or null
   float* row_maxima;  // [splits * batch, q_heads, q_tokens] or null
+  // With FP8, q, k and v are described as pairs, and each descale is [sequences, k_heads] or null.
+  bool is_float8;
+  const float *q_descale, *k_descale, *v_descale;
 };
 
 struct BackwardParams : Params {
@@ -45,6 +48,16 @@ struct BackwardParams : Params {
   float* deltas;  // or null: grad_out . out - grad_lse
 };
 
+// Sums `lanes [rows, count, features]` into `total [rows, features]`. Both are contiguous.
+struct LaneSum {
+  Dtype dtype;
+  const void* lanes;
+  void* total;
+  int64_t rows;
+  int count, features;
+};
+
+cudaError_t launch_lane_sum(const LaneSum& sum, cudaStream_t stream);
 cudaError_t launch_forward_sm80(const ForwardParams& params, cudaStream_t stream);
 cudaError_t launch_backward_sm80(const BackwardParams& params, cudaStream_t stream);
 cudaError_t launch_forward_sm90(const ForwardParams& params, cudaStream_t stream);

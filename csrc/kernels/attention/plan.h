@@ -10,6 +10,8 @@
 
 namespace torchweld::attention {
 
+inline int knob(const char* name, int otherwise = 0) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
+
 struct Sizes {
   int q_heads, k_heads;
   int key_dim, main_dim, value_dim;  // main_dim < key_dim if there are rope tensors
@@ -46,9 +48,47 @@ auto with_compiled_sizes(const Sizes& sizes, const Function& function) {
 constexpr int kForwardRows = 128;
 constexpr int kBackwardRows = 64;
 
-constexpr int kBackwardKeysSm80 = 64;
+constexpr int kBackwardKeysSm90 = 128;
 
-constexpr int backward_keys_sm90(int compiled_key_dim) { return compiled_key_dim == 256 ? 64 : 128; }
+constexpr int backward_keys_sm80(int compiled_key_dim) { return compiled_key_dim <= 128 ? 128 : 64; }
+
+// Whether two of Hopper's blocks share each item of backward.
+constexpr bool works_in_pairs(int compiled_key_dim) { return compiled_key_dim == 256; }
+
+constexpr int kMostGradQParts = 4;  // of a tile's columns, each added by its own warps
+
+// What a plan must know of the backward kernel that will follow it.
+struct BackwardKernel {
+  int tile_keys, most_blocks;
+  bool can_store_shares;
+};
+
+inline BackwardKernel backward_kernel(const Sizes& sizes, bool is_sm90, int multiprocessors) {
+  const int key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim;
+  if (!is_sm90) return {backward_keys_sm80(key_dim), multiprocessors, false};
+  if (works_in_pairs(key_dim)) return {kBackwardKeysSm90, multiprocessors / 2, false};
+  return {kBackwardKeysSm90, multiprocessors, true};
+}
+
+// The row tiles that see a tile of keys.
+TORCHWELD_HOST_DEVICE Range row_tiles_of(const Mask& mask, int key_tile, int tile_keys) {
+  const Range queries = mask.queries_of_any(key_tile * tile_keys, tile_keys);
+  return queries.size() == 0 ? Range{} : Range{queries.begin / kBackwardRows, ceil_div(queries.end, kBackwardRows)};
+}
+
+// Float32 sums of q's gradient are cleared, fetched, written back and read: 16 bytes for each number. Where a query meets
+// few key tiles, it is cheaper that each stores its own share in 16 bits.
+struct Shares {
+  static constexpr int kMostKeyTiles = 4;
+  int key_tiles;  // 0: there are sums instead
+  Range row_tiles[kMostKeyTiles];
+  int first[kMostKeyTiles + 1];  // of a batch entry's shares, those of each key tile; then their number
+
+  // Where that key tile's share of row tile 0 would be, in units of all heads.
+  TORCHWELD_HOST_DEVICE int origin(int batch, int key_tile) const {
+    return batch * first[key_tiles] + first[key_tile] - row_tiles[key_tile].begin;
+  }
+};
 
 // For one tile of queries of one head, in backward.
 struct alignas(16) RowTerms {
@@ -69,10 +109,11 @@ struct BackwardPlan {
   int members;
   Tiling row_tiling;
   int padded_key_dim;
+  Shares shares;
   // The arrays below have an item for each row tile and query head.
   RowTerms* row_terms;
-  float* grad_q_sums;  // kBackwardRows x padded_key_dim, in the order of the registers that add to them
-  int* turns;          // if deterministic: for each half of the columns, the key tile that may add next
+  float* grad_q_sums;  // kBackwardRows x padded_key_dim, in the order of the registers that add to them; or the shares
+  int* turns;          // if deterministic: for each part of the columns, the key tile that may add next
 };
 
 namespace planning {
@@ -119,6 +160,19 @@ inline int choose_members(int group, int64_t items_of_groups, int64_t item_bytes
                          items_of_groups * group < int64_t{2} * blocks * members))
     --members;
   return members;
+}
+
+inline Shares choose_shares(const Geometry& geometry, int tile_keys) {
+  const int key_tiles = ceil_div(geometry.k_tokens, tile_keys);
+  if (!geometry.is_uniform() || key_tiles > Shares::kMostKeyTiles) return {};
+  const Mask mask(geometry.band, Schedule::whole_entry(geometry, 0));
+  Shares shares{key_tiles};
+  for (int tile = 0; tile < key_tiles; ++tile) {
+    shares.row_tiles[tile] = row_tiles_of(mask, tile, tile_keys);
+    shares.first[tile + 1] = shares.first[tile] + shares.row_tiles[tile].size();
+  }
+  // At most a quarter more memory than the sums, which admits 512 causal tokens.
+  return 2 * shares.first[key_tiles] <= 5 * ceil_div(geometry.q_tokens, kBackwardRows) ? shares : Shares{};
 }
 
 // Heads share tiles when that makes markedly fewer of them, as for the few queries of generation.
@@ -174,10 +228,13 @@ inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, in
 }
 
 // `spare` is aligned memory that may be used until the main kernel ends.
-inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, int tile_keys, bool deterministic,
-                                  int most_blocks, Arena& arena, std::span<std::byte> spare = {}) {
+inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, const BackwardKernel& kernel, bool deterministic,
+                                  Arena& arena, std::span<std::byte> spare = {}) {
+  const int tile_keys = kernel.tile_keys, most_blocks = kernel.most_blocks;
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
+  if (kernel.can_store_shares && !knob("SUMS")) plan.shares = planning::choose_shares(geometry, tile_keys);
+  const bool chained = deterministic && plan.shares.key_tiles == 0;
   const Tiling key_tiling = planning::make_tiling(geometry, true, tile_keys, arena);
   const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim;
   const int64_t queries =
@@ -185,19 +242,21 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
                int64_t{geometry.band.left} + geometry.band.right + tile_keys);
   plan.members = planning::choose_members(sizes.group(), int64_t{key_tiling.capacity} * sizes.k_heads,
                                           queries * token_bytes, most_blocks);
+  if (knob("MEMBERS")) plan.members = knob("MEMBERS");  // KNOB
 
   // In a fixed order, a key tile trails the one before it by a few steps. With this many lanes running at once, it is
   // drawn about that much later, and does not hold an SM while it waits.
   constexpr int kTrailingSteps = 3;
   const int64_t cached_tokens =
-      deterministic ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : planning::kCacheBytes / token_bytes;
+      chained ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : (knob("CACHE", 8) << 20) / token_bytes;
   plan.schedule = planning::make_schedule(geometry, key_tiling, sizes.q_heads / plan.members,
-                                          cached_tokens / plan.members, deterministic, most_blocks, arena);
+                                          cached_tokens / plan.members, chained, most_blocks, arena);
   const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
   const bool fits_spare = row_tiles * sizeof(RowTerms) <= spare.size();
   plan.row_terms = fits_spare ? reinterpret_cast<RowTerms*>(spare.data()) : arena.take<RowTerms>(row_tiles);
-  plan.grad_q_sums = arena.take<float>(row_tiles * kBackwardRows * plan.padded_key_dim);
-  plan.turns = deterministic ? arena.take<int>(2 * row_tiles) : nullptr;
+  const int64_t shares = planning::narrow(int64_t{geometry.batch} * plan.shares.first[plan.shares.key_tiles] * sizes.q_heads);
+  plan.grad_q_sums = arena.take<float>((plan.shares.key_tiles > 0 ? shares : 2 * row_tiles) * kBackwardRows * plan.padded_key_dim / 2);
+  plan.turns = chained ? arena.take<int>(kMostGradQParts * row_tiles) : nullptr;
   return plan;
 }
 
@@ -219,11 +278,5 @@ struct ForwardItem {
     unmasked = mask.keys_of_all(first_query, plan.schedule.tiling.tile_tokens);
   }
 };
-
-// The row tiles that see a tile of keys.
-TORCHWELD_HOST_DEVICE Range row_tiles_of(const Mask& mask, int key_tile, int tile_keys) {
-  const Range queries = mask.queries_of_any(key_tile * tile_keys, tile_keys);
-  return queries.size() == 0 ? Range{} : Range{queries.begin / kBackwardRows, ceil_div(queries.end, kBackwardRows)};
-}
 
 }  // namespace torchweld::attention

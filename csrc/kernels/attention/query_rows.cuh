@@ -8,10 +8,14 @@ namespace torchweld::attention {
 template <class T, bool kGeneral>
 class QueryRows {
  public:
+  using Softmax = RunningSoftmax<T>;
+  using Result = std::conditional_t<Softmax::kFloat8, bfloat16, T>;
+
   // The thread's warp holds the tile's rows from `warp_row`. `work` must outlive this.
   __device__ __forceinline__ QueryRows(const ForwardParams& params, const Work& work, const ForwardItem& item,
                                        int warp_row)
-      : params_(params), sequence_(work.sequence), item_(item) {
+      : params_(params), work_(work), sequence_(work.sequence), item_(item) {
+    if constexpr (Softmax::kFloat8) descaled_ = params.scale * descale(params.q_descale) * descale(params.k_descale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row + row_in_warp(half), bundle = params.plan.bundle;
@@ -28,24 +32,27 @@ class QueryRows {
 
   // Gives the weights of the keys from `first_key`, and brings `out` to their scale.
   template <int kKeys, int kValueDim>
-  __device__ __forceinline__ Fragment<T, kKeys> absorb(Accumulator<kKeys>& scores, int first_key,
-                                                       Accumulator<kValueDim>& out) {
-    if constexpr (kGeneral) cap_scores(params_, scores);
+  __device__ __forceinline__ auto absorb(Accumulator<kKeys>& scores, int first_key, Accumulator<kValueDim>& out) {
+    if constexpr (Softmax::kFloat8) {
+      if (__any_sync(kWholeWarp, !(descaled_ > 0))) scores.for_each([&](float& score, int, int) { score *= descaled_; });
+    }
+    if constexpr (kGeneral) cap_scores(params_, scale(), scores);
     if (!item_.unmasked.covers(first_key, kKeys)) {
       mask_scores(scores, first_key, [&](int half) { return visible_[half]; });
     }
     const bool must_search = first_key == item_.first_key || params_.row_maxima;
-    auto weights = softmax_.absorb<T>(scores, unit() * kLog2e, must_search, out);
+    auto weights = softmax_.absorb(scores, unit() * kLog2e, must_search, out);
     if (kGeneral && params_.dropout_seed) {
 #pragma unroll
-      for (int index = 0; index < kKeys / 4; ++index) {
-        const uint32_t code = dropout_code_[index % 2] + first_key * dropout::kKeyStep +
-                              column_distance(index / 2 * 2) * dropout::kKeyStep;
-        weights.pairs[index] &= ~dropped_bits(params_, code, code + dropout::kKeyStep);
+      for (int index = 0; index < weights.kDepth / 4; ++index) {
+        const uint32_t key = first_key + column_distance(index / 2 * 2 * kNumbersInElement<T>);
+        weights.pairs[index] &= ~dropped(dropout_code_[index % 2] + key * dropout::kKeyStep);
       }
     }
     return weights;
   }
+
+  __device__ __forceinline__ float log2_origin(int half) const { return softmax_.origin(half, unit() * kLog2e); }
 
   template <int kValueDim>
   __device__ __forceinline__ void write(const Accumulator<kValueDim>& out) const {
@@ -56,8 +63,9 @@ class QueryRows {
     for (int half = 0; half < 2; ++half) {
       const bool exists = query_[half] < sequence_.q_length;
       const int token = sequence_.q_first + query_[half] * geometry.dilation;
-      float origin = softmax_.origin(half, unit() * kLog2e), sum = reduce_lanes(softmax_.sum[half], kQuad);
+      float origin = log2_origin(half), sum = reduce_lanes(softmax_.sum[half], kQuad);
       float factor = kGeneral ? 1 / (1 - params_.dropout_p) : 1.f;
+      if constexpr (Softmax::kFloat8) factor *= descale(params_.v_descale);
       if (params_.sink && exists && item_.split == 0 && !sequence_.is_spare()) {
         const float sink = params_.sink[head_[half]] * kLog2e, top = fmaxf(origin, sink);
         const float shrink = origin == -kInfinity ? 0.f : fast_exp2(origin - top);
@@ -67,7 +75,7 @@ class QueryRows {
       }
 
       uint4* row = piece_at(is_split ? params_.plan.partial_out : params_.out, batch, token, head_[half]);
-      write_row<T>(out, half, sum == 0 ? 0.f : factor * fast_reciprocal(sum), [&](int column, const uint4& piece) {
+      write_row<Result>(out, half, sum == 0 ? 0.f : factor * fast_reciprocal(sum), [&](int column, const uint4& piece) {
         if (exists && column < params_.sizes.value_dim) row[column / 8] = piece;
       });
       if (exists && lane_index() % kQuad == 0) {
@@ -79,15 +87,35 @@ class QueryRows {
   }
 
  private:
-  __device__ __forceinline__ float unit() const { return kGeneral ? score_unit(params_) : params_.scale; }
+  __device__ __forceinline__ float descale(const float* descales) const {
+    if (!descales || item_.steps == 0) return 1;
+    return descales[int64_t{work_.entry} * params_.sizes.k_heads + item_.first_head / params_.sizes.group()];
+  }
+
+  // The search for the largest score needs a positive scale, so `absorb` applies any other to the scores themselves.
+  __device__ __forceinline__ float scale() const {
+    return !Softmax::kFloat8 ? params_.scale : descaled_ > 0 ? descaled_ : 1.f;
+  }
+
+  __device__ __forceinline__ float unit() const { return kGeneral ? score_unit(params_, scale()) : scale(); }
+
+  // Gives each of a register's weights all ones if it is to be dropped. `code` is that of the first.
+  __device__ __forceinline__ uint32_t dropped(uint32_t code) const {
+    constexpr uint32_t kStep = dropout::kKeyStep;
+    const uint32_t first_two = dropped_bits(params_, code, code + kStep);
+    if constexpr (!Softmax::kFloat8) return first_two;
+    return __byte_perm(first_two, dropped_bits(params_, code + 8 * kStep, code + 9 * kStep), 0x6420);
+  }
 
   const ForwardParams& params_;
+  const Work& work_;
   const Sequence& sequence_;
   const ForwardItem& item_;
   int query_[2], head_[2];
   Range visible_[2];
   uint32_t dropout_code_[2];
-  RunningSoftmax softmax_;
+  float descaled_;
+  Softmax softmax_;
 };
 
 }  // namespace torchweld::attention

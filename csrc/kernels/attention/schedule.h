@@ -76,11 +76,10 @@ struct Schedule {
   }
 
 #ifdef __CUDACC__
-  // A block's next item. One of its threads calls.
-  __device__ __forceinline__ Work draw(const Geometry& geometry, bool is_first) const {
-    const bool is_dealt = is_first && dealt > 0;
-    if (!is_dealt && !counter) return {.entry = -1};
-    return at(geometry, is_dealt ? blockIdx.x : dealt + atomicAdd(counter, 1));
+  // The number of a block's next item, which is past the end once none is left. One of its threads calls.
+  __device__ __forceinline__ int draw(bool is_first, int block = blockIdx.x) const {
+    if (is_first && dealt > 0) return block;
+    return counter ? dealt + atomicAdd(counter, 1) : dealt;
   }
 #endif
 };

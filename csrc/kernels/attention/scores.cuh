@@ -8,14 +8,14 @@
 namespace torchweld::attention {
 
 // Of the kernels' raw scores, which are q . k or, under a cap, a tanh.
-__device__ __forceinline__ float score_unit(const Params& params) {
-  return params.softcap != 0 ? params.softcap : params.scale;
+__device__ __forceinline__ float score_unit(const Params& params, float scale) {
+  return params.softcap != 0 ? params.softcap : scale;
 }
 
 template <int kColumns>
-__device__ __forceinline__ void cap_scores(const Params& params, Accumulator<kColumns>& scores) {
+__device__ __forceinline__ void cap_scores(const Params& params, float scale, Accumulator<kColumns>& scores) {
   if (params.softcap == 0) return;
-  const float factor = params.scale * fast_reciprocal(params.softcap);
+  const float factor = scale * fast_reciprocal(params.softcap);
   scores.for_each([&](float& score, int, int) { score = fast_tanh(score * factor); });
 }
 
@@ -62,25 +62,30 @@ __device__ __forceinline__ uint32_t dropped_bits(const Params& params, uint32_t 
 
 // The softmax of a thread's two rows, over tiles of keys. Weights are taken relative to an origin that need only be
 // near the largest score, so most tiles neither search for their maximum nor rescale what came before.
+template <class T>
 struct RunningSoftmax {
+  static constexpr bool kFloat8 = std::is_same_v<T, Float8Pair>;
+  template <int kKeys>
+  using Weights = Fragment<T, kKeys / kNumbersInElement<T>>;
+
   float largest[2] = {-kInfinity, -kInfinity};  // of the raw scores that were searched
   float sum[2] = {};                            // of this thread's columns only
 
-  // Rounded once, so that every use agrees on it.
+  // Rounded once, so that every use agrees on it. In FP8 the largest weight is 64, which keeps small ones from vanishing.
   __device__ __forceinline__ float origin(int half, float log2_unit) const {
-    return __fmul_rn(largest[half], log2_unit);
+    const float at_largest = __fmul_rn(largest[half], log2_unit);
+    return kFloat8 ? at_largest - 6 : at_largest;
   }
 
   // Gives a tile's weights, after moving the origin if `must_search` or if they would be too large.
-  template <class T, int kKeys, int kValueDim>
-  __device__ __forceinline__ Fragment<T, kKeys> absorb(const Accumulator<kKeys>& scores, float log2_unit,
-                                                       bool must_search, Accumulator<kValueDim>& out) {
-    constexpr float kLargestSum = 256;  // far above a thread's sum of weights up to 1, and far below float16's limit
-    Fragment<T, kKeys> weights;
+  template <int kKeys, int kValueDim>
+  __device__ __forceinline__ Weights<kKeys> absorb(const Accumulator<kKeys>& scores, float log2_unit, bool must_search,
+                                                   Accumulator<kValueDim>& out) {
+    Weights<kKeys> weights;
     float tile_sums[2];
     const auto weigh = [&](float first_origin, float second_origin) {
       tile_sums[0] = tile_sums[1] = 0;
-      weights = make_fragment<T, kKeys>([&](int half, int slot) {
+      weights = make_fragment<T, Weights<kKeys>::kDepth>([&](int half, int slot) {
         const float weight = fast_exp2(fmaf(scores(half, slot), log2_unit, half == 0 ? -first_origin : -second_origin));
         tile_sums[half] += weight;
         return weight;
@@ -89,7 +94,7 @@ struct RunningSoftmax {
     if (!must_search) {
       // A row that has seen nothing yet has its origin at -inf, and fails this test too.
       weigh(origin(0, log2_unit), origin(1, log2_unit));
-      must_search = !__all_sync(kWholeWarp, tile_sums[0] + tile_sums[1] < kLargestSum);
+      must_search = !__all_sync(kWholeWarp, are_in_range(weights, tile_sums[0] + tile_sums[1]));
     }
     if (must_search) {
       const float first_origin = move_origin(scores, 0, log2_unit, out);
@@ -101,6 +106,16 @@ struct RunningSoftmax {
   }
 
  private:
+  template <int kDepth>
+  __device__ __forceinline__ static bool are_in_range(const Fragment<T, kDepth>& weights, float sum) {
+    constexpr float kLargestSum = 256;  // far above a thread's sum of weights up to 1, and far below float16's limit
+    if constexpr (!kFloat8) return sum < kLargestSum;
+    uint32_t carries = 0;  // 448 is 0x7e, and NaN 0x7f
+#pragma unroll
+    for (int index = 0; index < kDepth / 4; ++index) carries |= weights.pairs[index] + 0x02020202;
+    return (carries & 0x80808080) == 0;
+  }
+
   template <int kKeys, int kValueDim>
   __device__ __forceinline__ float move_origin(const Accumulator<kKeys>& scores, int half, float log2_unit,
                                                Accumulator<kValueDim>& out) {

@@ -10,7 +10,7 @@ namespace torchweld::attention {
 cudaError_t launch_tables(const Geometry& geometry, const Schedule& schedule, const Tiling* other, cudaStream_t stream);
 cudaError_t launch_combine_splits(const ForwardParams& params, cudaStream_t stream);
 cudaError_t launch_prepare_rows(const BackwardParams& params, cudaStream_t stream);
-cudaError_t launch_round_grad_q(const BackwardParams& params, cudaStream_t stream);
+cudaError_t launch_round_grad_q(const BackwardParams& params, bool transposed, cudaStream_t stream);
 
 // Calls `launcher.operator()<T, is_general>()`.
 template <class Launcher>
@@ -34,12 +34,12 @@ cudaError_t launch_forward_around(const ForwardParams& params, cudaStream_t stre
 }
 
 template <class Launcher>
-cudaError_t launch_backward_around(const BackwardParams& params, cudaStream_t stream, const Launcher& main) {
+cudaError_t launch_backward_around(const BackwardParams& params, bool transposes_sums, cudaStream_t stream, const Launcher& main) {
   const BackwardPlan& plan = params.plan;
   if (plan.schedule.sequences) TORCHWELD_TRY(launch_tables(params.geometry, plan.schedule, &plan.row_tiling, stream));
   TORCHWELD_TRY(launch_prepare_rows(params, stream));
   TORCHWELD_TRY(with_compiled_sizes(params.sizes, main));
-  return launch_round_grad_q(params, stream);
+  return launch_round_grad_q(params, transposes_sums, stream);
 }
 
 }  // namespace torchweld::attention

@@ -51,14 +51,20 @@ struct Fragment {
   }
 };
 
-// Rounds `value_at(half, slot)`.
+// Rounds `value_at(half, slot)`. In FP8 a thread's slots stay its own, which permutes each 16 columns: the other
+// operand must list them as 0, 1, 8, 9, 2, 3, 10, 11 and so on.
 template <class T, int kColumns, class ValueAt>
 __device__ __forceinline__ Fragment<T, kColumns> make_fragment(const ValueAt& value_at) {
   Fragment<T, kColumns> fragment;
 #pragma unroll
   for (int index = 0; index < kColumns / 4; ++index) {
-    const int half = index % 2, slot = index / 2 * 2;
-    fragment.pairs[index] = pack_pair<T>(value_at(half, slot), value_at(half, slot + 1));
+    const int half = index % 2, slot = index / 2 * 2 * kNumbersInElement<T>;
+    if constexpr (kNumbersInElement<T> == 1) {
+      fragment.pairs[index] = pack_pair<T>(value_at(half, slot), value_at(half, slot + 1));
+    } else {
+      fragment.pairs[index] = pack_float8(value_at(half, slot), value_at(half, slot + 1), value_at(half, slot + 2),
+                                          value_at(half, slot + 3));
+    }
   }
   return fragment;
 }
@@ -85,13 +91,14 @@ struct PerColumn {
   __device__ __forceinline__ float operator[](int slot) const { return values[slot]; }
 };
 
-// Moves between a fragment and a tile. The warp's 16 rows are the tile's from `first`; if `kTransposed`, they are the
-// tile's columns from `first`.
-template <bool kTransposed, class AnyTile>
-__device__ __forceinline__ uint32_t matrix_row_address(const AnyTile& tile, int first, int step) {
-  const int lane = lane_index();
-  return tile.address() + (kTransposed ? AnyTile::offset(16 * step + lane / 16 * 8 + lane % 8, first + (lane & 8))
-                                       : AnyTile::offset(first + lane % 16, 16 * step + lane / 16 * 8));
+// This lane's address for moving a square of a tile: the 16 vectors from `first + vector`, which are rows or, if
+// `kTransposed`, columns, at the 16 places from 16 * step. An mma's right operand takes the quarters in another order.
+template <bool kTransposed, bool kRight = false, class AnyTile>
+__device__ __forceinline__ uint32_t matrix_row_address(const AnyTile& tile, uint32_t first, int step, int vector = 0) {
+  const uint32_t lane = lane_index(), row = lane % 8;
+  const uint32_t across = kRight ? lane / 16 * 8 : lane & 8, along = kRight ? lane & 8 : lane / 16 * 8;
+  return tile.address() + (kTransposed ? AnyTile::moved(AnyTile::offset(along + row, first + across), 16 * step, vector)
+                                       : AnyTile::moved(AnyTile::offset(first + across + row, along), vector, 16 * step));
 }
 
 template <bool kTransposed>
@@ -109,8 +116,23 @@ __device__ __forceinline__ void load_matrices(uint32_t* pairs, uint32_t address)
   }
 }
 
-template <class T, bool kTransposed = false, int kTileRows, int kTileColumns>
-__device__ __forceinline__ auto load_fragment(const Tile<kTileRows, kTileColumns>& tile, int first) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+template <bool kTransposed>
+__device__ __forceinline__ void store_matrices(const uint32_t* pairs, uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  }
+}
+#endif
+
+template <class T, bool kTransposed = false, int kTileRows, int kTileColumns, int kSlabColumns>
+__device__ __forceinline__ auto load_fragment(const Tile<kTileRows, kTileColumns, kSlabColumns>& tile, int first) {
   constexpr int kColumns = kTransposed ? kTileRows : kTileColumns;
   Fragment<T, kColumns> fragment;
 #pragma unroll
@@ -132,17 +154,7 @@ __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& frag
 #else
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    const uint32_t* pairs = fragment.pairs + 4 * step;
-    const uint32_t address = matrix_row_address<kTransposed>(tile, first, step);
-    if constexpr (kTransposed) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
-    } else {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
-                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
-    }
+    store_matrices<kTransposed>(fragment.pairs + 4 * step, matrix_row_address<kTransposed>(tile, first, step));
   }
 #endif
 }
@@ -174,14 +186,13 @@ __device__ __forceinline__ AnyFragment take_over(const uint4 (&slots)[AnyFragmen
 template <class T, int kColumns, class Write>
 __device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulator, int half, float factor,
                                           const Write& write) {
-  static_assert(kColumns % 32 == 0);
-  const int place = lane_index() % kQuad;
+    const int place = lane_index() % kQuad;
 #pragma unroll
   for (int column = 0; column < kColumns; column += 32) {
     uint32_t pairs[kQuad];
 #pragma unroll
     for (int piece = 0; piece < kQuad; ++piece) {
-      const int slot = column / 4 + 2 * piece;
+      const int slot = min(column / 4 + 2 * piece, kColumns / 4 - 2);
       pairs[piece] = pack_pair<T>(accumulator(half, slot) * factor, accumulator(half, slot + 1) * factor);
     }
 #pragma unroll
@@ -195,7 +206,7 @@ __device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulat
         pairs[low + bit] = upper ? pairs[low + bit] : received;
       }
     }
-    write(column + 8 * place, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+    if (column + 32 <= kColumns || column + 8 * place < kColumns) write(column + 8 * place, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <limits>
+#include <set>
 #include <type_traits>
 
 #include "kernels/common/numeric.cuh"
@@ -22,19 +23,25 @@ struct Grid {
   int cluster = 1;
 };
 
+// Always grants the device's limit, so that threads launching one kernel at different sizes cannot undercut each other.
+inline cudaError_t allow_all_shared_memory(const void* kernel) {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  int device = 0, limit = 0;
+  TORCHWELD_TRY(cudaGetDevice(&device));
+  if (allowed.contains({kernel, device})) return cudaSuccess;
+  TORCHWELD_TRY(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  TORCHWELD_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
+  allowed.emplace(kernel, device);
+  return cudaSuccess;
+}
+
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
                    const std::type_identity_t<Parameters>&... arguments) {
   constexpr int kDefaultSharedLimit = 48 * 1024;
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
-  if (grid.shared_bytes > kDefaultSharedLimit) {
-    // Always the device's limit, so that threads launching one kernel at different sizes cannot undercut each other.
-    int device = 0, limit = 0;
-    TORCHWELD_TRY(cudaGetDevice(&device));
-    TORCHWELD_TRY(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-    TORCHWELD_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
-  }
+  if (grid.shared_bytes > kDefaultSharedLimit) TORCHWELD_TRY(allow_all_shared_memory(reinterpret_cast<const void*>(kernel)));
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),

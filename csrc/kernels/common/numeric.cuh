@@ -15,6 +15,14 @@ namespace torchweld {
 using bfloat16 = __nv_bfloat16;
 using float16 = __half;
 
+// Two adjacent e4m3 numbers. Tiles, fragments and tensor maps move them as one 16-bit element.
+struct Float8Pair {
+  uint16_t bits;
+};
+
+template <class T>
+constexpr int kNumbersInElement = std::is_same_v<T, Float8Pair> ? 2 : 1;
+
 template <class T>
 struct PtxType {
   static constexpr char kName[] = "f16";
@@ -58,6 +66,16 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Four e4m3 numbers in one register. Whatever is too large becomes 448.
+__device__ __forceinline__ uint32_t pack_float8(float first, float second, float third, float fourth) {
+  uint32_t packed;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(packed)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return packed;
 }
 
 template <class T>

@@ -24,15 +24,16 @@ __device__ __forceinline__ TileOperand<AnyTile, true> columns_from(const AnyTile
 }
 
 // 16 vectors of an operand, from `vector`, at the 16 summed indices from 16 * step.
-template <class AnyTile, bool kTransposed>
+template <bool kRight, class AnyTile, bool kTransposed>
 __device__ __forceinline__ void fetch_square(uint32_t (&pairs)[4], const TileOperand<AnyTile, kTransposed>& operand,
                                              int vector, int step) {
-  load_matrices<kTransposed>(pairs, matrix_row_address<kTransposed>(operand.tile, operand.first + vector, step));
+  load_matrices<kTransposed>(pairs, matrix_row_address<kTransposed, kRight>(operand.tile, operand.first, step, vector));
 }
 
-template <class T, int kColumns>
+template <bool kRight, class T, int kColumns>
 __device__ __forceinline__ void fetch_square(uint32_t (&pairs)[4], const Fragment<T, kColumns>& operand, int /*vector*/,
                                              int step) {
+  static_assert(!kRight);
 #pragma unroll
   for (int index = 0; index < 4; ++index) pairs[index] = operand.pairs[4 * step + index];
 }
@@ -52,13 +53,13 @@ __device__ __forceinline__ void warp_multiply_add(Accumulator<kWidth>& d, const 
 #pragma unroll
   for (int step = 0; step < A::kDepth / 16; ++step) {
     uint32_t left[4];
-    fetch_square(left, a, 0, step);
+    fetch_square<false>(left, a, 0, step);
 #pragma unroll
     for (int column = 0; column < kWidth; column += 16) {
       uint32_t right[4];
-      fetch_square(right, b, column, step);
-      mma<T>(d.values + column / 2, left, right[0], right[2]);
-      mma<T>(d.values + column / 2 + 4, left, right[1], right[3]);
+      fetch_square<true>(right, b, column, step);
+      mma<T>(d.values + column / 2, left, right[0], right[1]);
+      mma<T>(d.values + column / 2 + 4, left, right[2], right[3]);
     }
   }
 }

@@ -195,9 +195,9 @@ struct Tile {
   }
 };
 
-// Byte offsets of the scratch arrays. Each holds pairs of numbers.
+// Byte offsets of the scratch arrays. Each holds pairs of numbers. Unless the plan is fused, the tiles' sums come
+// first: double [batch, channels, splits].
 struct Workspace {
-  int64_t tile_sums = 0;  // double [batch, channels, splits], unless fused
   int64_t channel_sums;   // float [batch, channels], in backward
   int64_t group_means;    // float [batch, groups], in backward unless fused
   int64_t bytes;

@@ -14,6 +14,13 @@ bool reads_rope_in_place(const Call& call) {
 
 HeadTensor head_tensor_or_null(const Tensor& tensor) { return tensor.defined() ? head_tensor(tensor) : HeadTensor{}; }
 
+// The kernels move FP8 features in pairs.
+HeadTensor operand(const Tensor& tensor) {
+  const HeadTensor whole = head_tensor_or_null(tensor);
+  if (!tensor.defined() || tensor.element_size() > 1) return whole;
+  return {whole.data, whole.batch_stride / 2, whole.token_stride / 2, whole.head_stride / 2};
+}
+
 // Owns what the kernels read, where that is not the caller's own tensor.
 struct Inputs {
   Tensor q, k, v, q_rope, k_rope;
@@ -39,16 +46,16 @@ struct Inputs {
     geometry.cu_seqlens_k = any_indices(cu_seqlens_k);
     geometry.seqused_k = any_indices(seqused_k);
     geometry.leftpad_k = any_indices(leftpad_k);
-    params = {.dtype = dtype_of(q),
+    params = {.dtype = dtype_of(out),
               .sizes = {.q_heads = static_cast<int>(q.size(2)),
                         .k_heads = static_cast<int>(k.size(2)),
                         .key_dim = static_cast<int>(call.key_dim()),
                         .main_dim = static_cast<int>(q.size(3)),
                         .value_dim = static_cast<int>(v.size(3))},
               .geometry = geometry,
-              .q = {head_tensor(q), head_tensor_or_null(q_rope)},
-              .k = {head_tensor(k), head_tensor_or_null(k_rope)},
-              .v = head_tensor(v),
+              .q = {operand(q), operand(q_rope)},
+              .k = {operand(k), operand(k_rope)},
+              .v = operand(v),
               .scale = static_cast<float>(call.scale()),
               .softcap = static_cast<float>(call.softcap.value_or(0)),
               .dropout_p = static_cast<float>(call.dropout_p),
@@ -60,11 +67,8 @@ struct Inputs {
   }
 };
 
-Results cuda_forward(const Call& call) {
-  const CudaScope cuda(call.q);
-  const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
-  if (backend == Backend::kAten || call.has_no_pairs()) return aten_forward(call);
-
+Results launch_forward(const CudaScope& cuda, Backend backend, const Call& call,
+                       const std::array<Tensor, 3>& descales = {}) {
   auto [out, lse, max_logit] = call.allocate();
   const Inputs inputs(call, out, lse);
   const Params& params = inputs.params;
@@ -76,9 +80,26 @@ Results cuda_forward(const Call& call) {
                                 ? at::empty({plan.splits * lse.size(0), lse.size(1), lse.size(2)}, lse.options())
                                 : Tensor();
   cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_forward_sm90) : launch_forward_sm80,
-              {params, plan, floats_or_null(sink), floats_or_null(row_maxima)});
+              {params, plan, floats_or_null(sink), floats_or_null(row_maxima), call.is_float8(), floats_or_null(descales[0]), floats_or_null(descales[1]), floats_or_null(descales[2])});
   if (call.return_max_logit) at::amax_out(max_logit, row_maxima.transpose(0, 1), {1, 2});
   return {out, lse, max_logit};
+}
+
+Results cuda_forward(const Call& call) {
+  const CudaScope cuda(call.q);
+  const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
+  return backend == Backend::kAten || call.has_no_pairs() ? aten_forward(call) : launch_forward(cuda, backend, call);
+}
+
+Results cuda_float8(const Float8Call& float8) {
+  const Call& call = float8.call;
+  const CudaScope cuda(call.q);
+  const Backend backend = route_quietly(call.problem(), cuda.gpu().capability, call.backend);
+  const bool rows_are_aligned = call.key_dim() % 16 == 0 && call.v.size(3) % 16 == 0;
+  if (backend != Backend::kSm90 || !rows_are_aligned || call.has_no_pairs()) return widened_forward(float8);
+  return launch_forward(cuda, backend, call,
+                        {contiguous_or_undefined(float8.q_descale), contiguous_or_undefined(float8.k_descale),
+                         contiguous_or_undefined(float8.v_descale)});
 }
 
 Gradients cuda_backward(const BackwardCall& backward) {
@@ -93,13 +114,11 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Inputs inputs(call, out, lse);
   const Params& params = inputs.params;
   const bool deterministic = call.deterministic || at::globalContext().deterministicAlgorithms();
-  const int tile_keys = backend == Backend::kSm90
-                            ? backward_keys_sm90(compiled_sizes(params.sizes.key_dim, params.sizes.value_dim).key_dim)
-                            : kBackwardKeysSm80;
+  const BackwardKernel kernel = backward_kernel(params.sizes, backend == Backend::kSm90, cuda.gpu().multiprocessors);
   // The gradient of q is written last, so until then its memory is spare.
   const std::span spare(static_cast<std::byte*>(grad_q.data_ptr()), grad_q.nbytes());
   const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
-    return plan_backward(params.geometry, params.sizes, tile_keys, deterministic, cuda.gpu().multiprocessors, arena,
+    return plan_backward(params.geometry, params.sizes, kernel, deterministic, arena,
                          spare);
   });
 
@@ -126,8 +145,12 @@ Gradients cuda_backward(const BackwardCall& backward) {
                head_tensor(v_result),
                floats_or_null(deltas)});
 
-  const auto collect = [](Tensor gradient, const Tensor& result, int64_t first_feature) {
+  const auto collect = [&](Tensor gradient, const Tensor& result, int64_t first_feature) {
     if (gradient.numel() == 0 || gradient.is_same(result)) return;
+    if (const int features = static_cast<int>(gradient.size(3)); features == result.size(3)) {
+      return cuda.launch(launch_lane_sum, {params.dtype, result.data_ptr(), gradient.data_ptr(), gradient.numel() / features,
+                                           static_cast<int>(result.size(2) / gradient.size(2)), features});
+    }
     at::sum_out(gradient, result.narrow(3, first_feature, gradient.size(3)).unflatten(2, {gradient.size(2), -1}), 3);
   };
   const bool in_place = reads_rope_in_place(call);
@@ -144,6 +167,7 @@ Gradients cuda_backward(const BackwardCall& backward) {
 
 TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
   Forward::implement<cuda_forward>(library, "_attention_fwd");
+  Float8Forward::implement<cuda_float8>(library, "_attention_fp8");
   Backward::implement<cuda_backward>(library, "_attention_bwd");
 }
 

@@ -9,55 +9,12 @@ const OptionalTensor kAbsent;
 // q, k, v and, for MLA, q_rope and k_rope, under their public names.
 using Operands = c10::SmallVector<std::pair<std::string_view, Tensor>, 5>;
 
-struct Descales {
-  const OptionalTensor &q, &k, &v;
-};
-
-// Turns FP8 operands into bfloat16 ones. The descale of k goes to q, because k_rope serves heads with different ones.
-void widen_fp8(std::string_view op, Operands& operands, const Descales& descales, const OptionalTensor& cu_seqlens_q,
-               const OptionalTensor& cu_seqlens_k) {
-  for (auto& [name, tensor] : operands) {
-    TORCH_CHECK_TYPE(tensor.scalar_type() == at::kFloat8_e4m3fn, op, ": ", name,
-                     " must be float8_e4m3fn, since another operand is or a descale is given, but is ",
-                     c10::getDtypeNames(tensor.scalar_type()).first);
-    TORCH_CHECK_VALUE(!tensor.requires_grad() || !at::GradMode::is_enabled(), op, ": ", name,
-                      " requires a gradient, but float8_e4m3fn attention has none");
-    tensor = tensor.to(at::kBFloat16);
-  }
-  const Tensor &q = operands[0].second, &k = operands[1].second;
-  const Checks checks(op, operands[0].first, q);
-  for (const auto& [name, tensor] : operands) checks.rank(name, tensor, 4, "[batch, tokens, heads, features]");
-  checks.head_groups(operands[0].first, q.sym_size(2), operands[1].first, k.sym_size(2));
-  const bool packed = is_given(cu_seqlens_q) && is_given(cu_seqlens_k);
-  const c10::SymInt sequences = packed ? cu_seqlens_q->sym_numel() - 1 : q.sym_size(0);
-
-  const auto factors = [&](std::string_view name, const OptionalTensor& descale) {
-    if (!is_given(descale)) return at::ones_symint({sequences, k.sym_size(2)}, q.options().dtype(at::kFloat));
-    checks.dtype(name, *descale, at::kFloat);
-    checks.shape(name, *descale, {sequences, k.sym_size(2)}, "[sequences, key_heads]");
-    return descale->detach();
-  };
-  const auto scale = [&](Tensor& tensor, const Tensor& of_sequences, const OptionalTensor& cu_seqlens) {
-    if (tensor.sym_numel() == 0 || sequences == 0) return;
-    Tensor of_tokens = of_sequences.unsqueeze(1);
-    if (packed) {
-      const Tensor tokens = at::arange(c10::Scalar(tensor.sym_size(1)), cu_seqlens->options());
-      of_tokens = of_sequences
-                      .index_select(
-                          0, at::searchsorted(cu_seqlens->slice(0, 1, -1).contiguous(), tokens, false, /*right=*/true))
-                      .unsqueeze(0);
-    }
-    tensor = (tensor.unflatten_symint(2, {k.sym_size(2), -1}) * of_tokens.unsqueeze(3).unsqueeze(4))
-                 .flatten(2, 3)
-                 .to(at::kBFloat16);
-  };
-  if (is_given(descales.q) || is_given(descales.k)) {
-    const Tensor of_scores = factors("q_descale", descales.q) * factors("k_descale", descales.k);
-    scale(operands[0].second, of_scores, cu_seqlens_q);
-    if (operands.size() > 3) scale(operands[3].second, of_scores, cu_seqlens_q);
-  }
-  if (is_given(descales.v)) scale(operands[2].second, factors("v_descale", descales.v), cu_seqlens_k);
+void refuse_gradient(std::string_view op, std::string_view name, const Tensor& tensor) {
+  TORCH_CHECK_VALUE(!tensor.requires_grad() || !at::GradMode::is_enabled(), op, ": ", name,
+                    " requires a gradient, but float8_e4m3fn attention has none");
 }
+
+OptionalTensor detached(const OptionalTensor& tensor) { return is_given(tensor) ? tensor->detach() : kAbsent; }
 
 // `op` is "attention" or "mla_attention". The arguments after `k_rope` are those of both schemas, in order.
 std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -79,22 +36,24 @@ std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k
                       tensor.sym_sizes());
     if (packed) tensor = tensor.unsqueeze(0);
   }
-  if (q.scalar_type() == at::kFloat8_e4m3fn || is_given(q_descale) || is_given(k_descale) || is_given(v_descale)) {
-    TORCH_CHECK_VALUE(!is_given(sink) || !sink->requires_grad() || !at::GradMode::is_enabled(), op,
-                      ": sink requires a gradient, but float8_e4m3fn attention has none");
-    widen_fp8(op, operands, {q_descale, k_descale, v_descale}, cu_seqlens_q, cu_seqlens_k);
+  const bool is_float8 =
+      q.scalar_type() == at::kFloat8_e4m3fn || is_given(q_descale) || is_given(k_descale) || is_given(v_descale);
+  if (q.scalar_type() == at::kFloat8_e4m3fn) {
+    for (const auto& [name, tensor] : operands) refuse_gradient(op, name, tensor);
+    if (is_given(sink)) refuse_gradient(op, "sink", *sink);
   }
   if (window) TORCH_CHECK_VALUE(window->size() == 2, op, ": window must be (left, right), but got ", *window);
   const int64_t left = window ? window->at(0) : -1, right = window ? window->at(1) : -1;
   // Drawn here, so that the private ops stay pure and checkpointing replays the mask.
   const OptionalTensor seed = dropout_p > 0 ? at::randint(int64_t{1} << 32, {}, q.options().dtype(at::kLong)) : kAbsent;
 
-  const auto [out, lse, max_logit] = call_forward({
+  const OptionalTensor q_rope_operand = is_mla ? operands[3].second : kAbsent, k_rope_operand = is_mla ? operands[4].second : kAbsent;
+  const Call call{
       .q = operands[0].second,
       .k = operands[1].second,
       .v = operands[2].second,
-      .q_rope = is_mla ? operands[3].second : kAbsent,
-      .k_rope = is_mla ? operands[4].second : kAbsent,
+      .q_rope = q_rope_operand,
+      .k_rope = k_rope_operand,
       .sink = sink,
       .cu_seqlens_q = cu_seqlens_q,
       .cu_seqlens_k = cu_seqlens_k,
@@ -112,7 +71,8 @@ std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k
       .return_max_logit = return_max_logit,
       .op = op,
       .backend = backend,
-  });
+  };
+  const auto [out, lse, max_logit] = is_float8 ? call_forward(Float8Call{detached(q_descale), detached(k_descale), detached(v_descale), call}) : call_forward(call);
   std::vector<Tensor> results = {packed ? out.squeeze(0) : out};
   if (return_lse) results.push_back(packed ? lse.squeeze(0) : lse);
   if (return_max_logit) results.push_back(max_logit.detach());
@@ -141,7 +101,7 @@ Tensor neighborhood_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   checks.that(kernel_size > 0 && kernel_size % 2 == 1, "kernel_size must be positive and odd, but got ", kernel_size);
   checks.that(edges == "shift" || edges == "truncate", "edges must be \"shift\" or \"truncate\", but got \"", edges,
               "\"");
-  return std::get<0>(call_forward({
+  return std::get<0>(call_forward(Call{
       .q = q,
       .k = k,
       .v = v,

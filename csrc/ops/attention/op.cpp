@@ -11,6 +11,16 @@ Results dispatch_forward(const Arguments&... arguments) {
   return op.call(arguments...);
 }
 
+template <class Use>
+Results with_arguments(const Call& call, const Use& use) {
+  return use(call.q, call.k, call.v, call.q_rope, call.k_rope, call.sink, call.cu_seqlens_q, call.cu_seqlens_k,
+             call.seqused_k, call.leftpad_k, call.dropout_seed, call.left, call.right, call.shift, call.dilation,
+             call.given_scale, call.softcap, call.dropout_p, call.deterministic, call.return_max_logit, call.op,
+             call.backend);
+}
+
+Results meta_float8(const Float8Call& float8) { return meta_forward(float8.call); }
+
 struct Attention : Function<Attention> {
   static constexpr int kTensorArguments = 11, kSavedResults = 2;
 
@@ -47,10 +57,14 @@ struct Attention : Function<Attention> {
 }  // namespace
 
 Results call_forward(const Call& call) {
-  return dispatch_forward(call.q, call.k, call.v, call.q_rope, call.k_rope, call.sink, call.cu_seqlens_q,
-                          call.cu_seqlens_k, call.seqused_k, call.leftpad_k, call.dropout_seed, call.left, call.right,
-                          call.shift, call.dilation, call.given_scale, call.softcap, call.dropout_p, call.deterministic,
-                          call.return_max_logit, call.op, call.backend);
+  return with_arguments(call, [](const auto&... arguments) { return dispatch_forward(arguments...); });
+}
+
+Results call_forward(const Float8Call& float8) {
+  static const auto op = find_op("_attention_fp8").typed<Float8Forward::Function>();
+  return with_arguments(float8.call, [&](const auto&... arguments) {
+    return op.call(float8.q_descale, float8.k_descale, float8.v_descale, arguments...);
+  });
 }
 
 TORCH_LIBRARY_FRAGMENT(torchweld, library) {
@@ -60,6 +74,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
       "bool shift, int dilation, float? scale, float? softcap, float dropout_p, bool deterministic, "
       "bool return_max_logit, str op, str backend";
   define(library, "_attention_fwd(" + call + ") -> (Tensor, Tensor, Tensor)");
+  define(library, "_attention_fp8(Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, " + call + ") -> (Tensor, Tensor, Tensor)");
   define(library, "_attention_bwd(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, " + call +
                       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
@@ -67,10 +82,12 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {
   Forward::differentiate<Attention>(library, "_attention_fwd");
   forbid_derivative(library, "_attention_bwd");
+  forbid_derivative(library, "_attention_fp8");
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Meta, library) {
   Forward::implement<meta_forward<Call>>(library, "_attention_fwd");
+  Float8Forward::implement<meta_float8>(library, "_attention_fp8");
   Backward::implement<meta_backward<BackwardCall>>(library, "_attention_bwd");
 }
 

@@ -5,6 +5,8 @@ namespace {
 
 constexpr std::string_view kAxes = "[batch, tokens, heads, features]";
 
+std::string_view q_name(const Call& call) { return call.op == "mla_attention" ? "q_nope" : "q"; }
+
 void check_operands(const Checks& checks, const Call& call, std::string_view q_name, std::string_view k_name) {
   const Tensor &q = call.q, &k = call.k, &v = call.v;
   checks.dtype(k_name, k, q.scalar_type());
@@ -63,10 +65,10 @@ void check_sequences(const Checks& checks, const Call& call) {
 
 }  // namespace
 
-Checks Call::check() const {
-  const bool is_mla = op == "mla_attention";
-  const Checks checks(op, is_mla ? "q_nope" : "q", q);
-  check_operands(checks, *this, is_mla ? "q_nope" : "q", is_mla ? "k_nope" : "k");
+Checks Call::check() const { return check_with(Checks(op, q_name(*this), q)); }
+
+Checks Call::check_with(const Checks& checks) const {
+  check_operands(checks, *this, q_name(*this), op == "mla_attention" ? "k_nope" : "k");
   check_sequences(checks, *this);
   checks.parameter("sink", sink, {q.sym_size(2)}, "[heads]");
   checks.finite_or_none("scale", given_scale);
@@ -79,7 +81,7 @@ Checks Call::check() const {
 
 Problem Call::problem() const {
   return {.op = op,
-          .dtype = dtype_of(q),
+          .dtype = is_float8() ? Dtype::kBFloat16 : dtype_of(q),
           .key_dim = key_dim(),
           .value_dim = v.size(3),
           .longest_axis = std::max({q.size(0) * std::min(dilation, q.size(1)), q.size(1), q.size(2), k.size(1)}),
@@ -97,6 +99,19 @@ Geometry Call::geometry() const {
           .band = {side(left), side(right), shift},
           .dilation = static_cast<int>(std::clamp<int64_t>(q.size(1), 1, dilation)),
           .packed_sequences = is_packed() ? static_cast<int>(cu_seqlens_q->size(0)) - 1 : -1};
+}
+
+void Float8Call::check() const {
+  TORCH_CHECK_TYPE(call.is_float8(), call.op, ": ", q_name(call), " must be float8_e4m3fn, since a descale is given, but is ",
+                   c10::getDtypeNames(call.q.scalar_type()).first);
+  const Checks checks = call.check_with(Checks::of_float8(call.op, q_name(call), call.q));
+  const c10::SymInt sequences = call.is_packed() ? call.cu_seqlens_q->sym_size(0) - 1 : call.q.sym_size(0);
+  for (const auto& [name, descale] :
+       {std::pair{"q_descale", &q_descale}, {"k_descale", &k_descale}, {"v_descale", &v_descale}}) {
+    if (!is_given(*descale)) continue;
+    checks.dtype(name, **descale, at::kFloat);
+    checks.shape(name, **descale, {sequences, call.k.sym_size(2)}, "[sequences, key_heads]");
+  }
 }
 
 void BackwardCall::check() const {

@@ -41,6 +41,8 @@ struct Call {
   std::string_view backend;
 
   bool has_rope() const { return is_given(q_rope); }
+  bool is_float8() const { return q.scalar_type() == at::kFloat8_e4m3fn; }
+  at::ScalarType out_dtype() const { return is_float8() ? at::kBFloat16 : q.scalar_type(); }
   bool is_packed() const { return is_given(cu_seqlens_q); }
   int64_t key_dim() const { return q.size(3) + (has_rope() ? q_rope->size(3) : 0); }
   double scale() const { return given_scale.value_or(1 / std::sqrt(static_cast<double>(key_dim()))); }
@@ -49,6 +51,7 @@ struct Call {
   bool has_no_pairs() const { return q.numel() == 0 || k.numel() == 0; }
 
   Checks check() const;
+  Checks check_with(const Checks& checks) const;
   Problem problem() const;
 
   // Its index tensors are left for the backend to fill in.
@@ -56,9 +59,19 @@ struct Call {
 
   Results allocate() const {
     const auto wide = q.options().dtype(wide_dtype(q));
-    return {at::empty_symint(out_shape(), q.options()), at::empty_symint(lse_shape(), wide),
+    return {at::empty_symint(out_shape(), q.options().dtype(out_dtype())), at::empty_symint(lse_shape(), wide),
             at::empty_symint({return_max_logit ? q.sym_size(2) : c10::SymInt(0)}, wide)};
   }
+};
+
+// FP8 operands have a private op of their own, with no gradient. Each descale is [sequences, key_heads].
+struct Float8Call {
+  const OptionalTensor& q_descale;
+  const OptionalTensor& k_descale;
+  const OptionalTensor& v_descale;
+  Call call;
+
+  void check() const;
 };
 
 struct BackwardCall {
@@ -89,9 +102,15 @@ using Forward =
               std::optional<double>, double, bool, bool, std::string_view, std::string_view>;
 using Backward =
     Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&>;
+using Float8Forward =
+    Forward::Backward<Float8Call, Results, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&>;
 
 // Through the dispatcher.
 Results call_forward(const Call& call);
+Results call_forward(const Float8Call& call);
+
+// Runs the call in bfloat16, with the descales multiplied in.
+Results widened_forward(const Float8Call& float8);
 
 Results aten_forward(const Call& call);
 Gradients aten_backward(const BackwardCall& call);

@@ -10,8 +10,12 @@ std::string python_name(at::ScalarType dtype) { return std::string(c10::getDtype
 }  // namespace
 
 Checks::Checks(std::string_view op, std::string_view leader_name, const Tensor& leader)
-    : op_(op), leader_name_(leader_name), device_(leader.device()), dtype_(leader.scalar_type()) {
+    : Checks(op, leader_name, leader.device(), leader.scalar_type()) {
   floating(leader_name, leader);
+}
+
+Checks Checks::of_float8(std::string_view op, std::string_view leader_name, const Tensor& leader) {
+  return {op, leader_name, leader.device(), at::kBFloat16};  // that of the results, which parameters go by
 }
 
 void Checks::device(std::string_view name, const Tensor& tensor) const {

@@ -13,6 +13,9 @@ class Checks {
   // Every other tensor must lie on the device of `leader`, which must be floating.
   Checks(std::string_view op, std::string_view leader_name, const Tensor& leader);
 
+  // For the one op that also takes float8_e4m3fn.
+  static Checks of_float8(std::string_view op, std::string_view leader_name, const Tensor& leader);
+
   void floating(std::string_view name, const Tensor& tensor) const;
   void indices(std::string_view name, const Tensor& tensor) const;
   void dtype(std::string_view name, const Tensor& tensor, at::ScalarType expected) const;
@@ -44,6 +47,9 @@ class Checks {
   }
 
  private:
+  Checks(std::string_view op, std::string_view leader_name, at::Device device, at::ScalarType dtype)
+      : op_(op), leader_name_(leader_name), device_(device), dtype_(dtype) {}
+
   void device(std::string_view name, const Tensor& tensor) const;
 
   std::string_view op_, leader_name_;

@@ -1,8 +1,10 @@
 // Attention backward by mma.sync.
 //
-// Tiling:  persistent blocks keep 64 keys and stream 64 queries at a time (32 at head size 256). Scores are transposed.
-// Roles:   four warps make P and dV, and four others dS and dK, for 16 keys each. The latter hold V in registers. All
-//          eight then make dQ and add it to the float32 sums, while the next queries load.
+// Tiling:  persistent blocks keep 128 keys (64 past head size 128) and stream 64 queries at a time (32 at 256). Scores
+//          are transposed.
+// Roles:   a warp takes 16 keys, with their V in registers. Past 128, where their dK and dV would not fit, four warps make
+//          P and dV, and four others dS and dK. All eight then make dQ and add it to the float32 sums, while the next
+//          queries load.
 // Memory:  at 192/128, K 24 + Q 24 + dO 16 + P 8 + dS 8 KB. V passes through the memory of Q and dO first.
 #include "kernels/attention/key_rows.cuh"
 #include "kernels/attention/sm80/common.cuh"
@@ -10,11 +12,11 @@
 namespace torchweld::attention::sm80 {
 namespace {
 
-constexpr int kKeys = kBackwardKeysSm80;
-
 template <class T, int kKeyDim, int kValueDim, bool kGeneral>
 class Backward {
  public:
+  static constexpr int kKeys = backward_keys_sm80(kKeyDim), kKeyWarps = kKeys / 16;
+  static constexpr bool kSplitsRoles = kKeyWarps * kWarpSize < kThreads;
   static constexpr int kQueries = kKeyDim == 256 ? 32 : 64;
   static constexpr int kParts = kBackwardRows / kQueries;  // of a row tile
   using Slopes = Fragment<T, kQueries>;
@@ -38,42 +40,66 @@ class Backward {
   __device__ __forceinline__ Backward(const BackwardParams& params, const Work& work)
       : params_(params), shared_(dynamic_shared<Shared>()), item_(params, work, kKeys) {}
 
+  __device__ __forceinline__ void make_both() const {
+    Accumulator<kKeyDim> grad_k{};
+    Accumulator<kValueDim> grad_v{};
+    Fragment<T, kValueDim> v;
+    for_each_step([&] { v = load_fragment<T>(shared_.v, warp_key()); },
+                  [&](const BackwardStep& step, int first_query) {
+                    const auto weights = weigh(step, first_query);
+                    warp_multiply_add<T>(grad_v, weights.kept, columns_from(shared_.rows.grad_out));
+                    add_grad_k(grad_k, weights.slopes(), grad_weights(v));
+                  });
+    write_grad_v<T>(params_, item_.work, item_.first_key + warp_key(), grad_v);
+    write_grad_k<T>(params_, item_.work, item_.first_key + warp_key(), grad_k);
+  }
+
   __device__ __forceinline__ void make_grad_v() const {
     Accumulator<kValueDim> grad_v{};
-    const auto before_barrier = [&](const BackwardStep& step, int first_query) {
-      Accumulator<kQueries> scores{};
-      warp_multiply_add<T>(scores, rows_from(shared_.k, warp_key()), rows_from(shared_.rows.q));
-      const Weights<T, kGeneral, kQueries> weights(params_, item_, step, first_query,
-                                                   !item_.unmasked.covers(first_query, kQueries),
-                                                   item_.first_key + warp_key(), scores, PerColumn(shared_.log2_sum));
-      hand_over(weights.slopes(), shared_.slopes);
-      return weights.kept;
-    };
-    for_each_step([] {}, before_barrier,
-                  [&](const Slopes& kept) { warp_multiply_add<T>(grad_v, kept, columns_from(shared_.rows.grad_out)); });
+    for_each_step([] {},
+                  [&](const BackwardStep& step, int first_query) {
+                    const auto weights = weigh(step, first_query);
+                    hand_over(weights.slopes(), shared_.slopes);
+                    barrier();
+                    warp_multiply_add<T>(grad_v, weights.kept, columns_from(shared_.rows.grad_out));
+                  });
     write_grad_v<T>(params_, item_.work, item_.first_key + warp_key(), grad_v);
   }
 
   __device__ __forceinline__ void make_grad_k() const {
     Accumulator<kKeyDim> grad_k{};
     Fragment<T, kValueDim> v;
-    const auto before_barrier = [&](const BackwardStep&, int) {
-      Accumulator<kQueries> grad_weights{};
-      warp_multiply_add<T>(grad_weights, v, rows_from(shared_.rows.grad_out));
-      return grad_weights;
-    };
-    for_each_step([&] { v = load_fragment<T>(shared_.v, warp_key()); }, before_barrier,
-                  [&](const Accumulator<kQueries>& grad_weights) {
-                    const auto grad_scores = score_gradients<kGeneral>(params_, take_over<Slopes>(shared_.slopes),
-                                                                       grad_weights, PerColumn(shared_.delta));
-                    store_fragment(grad_scores, shared_.grad_scores, warp_key());
-                    warp_multiply_add<T>(grad_k, grad_scores, columns_from(shared_.rows.q));
+    for_each_step([&] { v = load_fragment<T>(shared_.v, warp_key()); },
+                  [&](const BackwardStep&, int) {
+                    const auto of_weights = grad_weights(v);
+                    barrier();
+                    add_grad_k(grad_k, take_over<Slopes>(shared_.slopes), of_weights);
                   });
     write_grad_k<T>(params_, item_.work, item_.first_key + warp_key(), grad_k);
   }
 
  private:
-  __device__ __forceinline__ static int warp_key() { return threadIdx.x / kWarpSize % 4 * 16; }
+  __device__ __forceinline__ Weights<T, kGeneral, kQueries> weigh(const BackwardStep& step, int first_query) const {
+    Accumulator<kQueries> scores{};
+    warp_multiply_add<T>(scores, rows_from(shared_.k, warp_key()), rows_from(shared_.rows.q));
+    return {params_, item_, step, first_query, !item_.unmasked.covers(first_query, kQueries),
+            item_.first_key + warp_key(), scores, PerColumn(shared_.log2_sum)};
+  }
+
+  __device__ __forceinline__ Accumulator<kQueries> grad_weights(const Fragment<T, kValueDim>& v) const {
+    Accumulator<kQueries> gradient{};
+    warp_multiply_add<T>(gradient, v, rows_from(shared_.rows.grad_out));
+    return gradient;
+  }
+
+  __device__ __forceinline__ void add_grad_k(Accumulator<kKeyDim>& grad_k, const Slopes& slopes,
+                                             const Accumulator<kQueries>& grad_weights) const {
+    const auto grad_scores = score_gradients<kGeneral>(params_, slopes, grad_weights, PerColumn(shared_.delta));
+    store_fragment(grad_scores, shared_.grad_scores, warp_key());
+    warp_multiply_add<T>(grad_k, grad_scores, columns_from(shared_.rows.q));
+  }
+
+  __device__ __forceinline__ static int warp_key() { return threadIdx.x / kWarpSize % kKeyWarps * 16; }
 
   __device__ __forceinline__ static void barrier() { sync_across_branches<1, kThreads>(); }
 
@@ -97,7 +123,7 @@ class Backward {
     }
   }
 
-  // 32 columns at a time, which leaves registers for V.
+  // A few columns at a time, which leaves registers for V.
   __device__ __forceinline__ void add_grad_q(uint32_t record, int part) const {
     constexpr int kRowWarps = kQueries / 16, kWarpColumns = kKeyDim * kRowWarps / kGradQWarps,
                   kWidth = kKeyDim == 128 ? 64 : 32;
@@ -107,7 +133,7 @@ class Backward {
       const int column = warp / kRowWarps * kWarpColumns + done;
       Accumulator<kWidth> grad_q{};
       warp_multiply_add<T>(grad_q, columns_from(shared_.grad_scores, row), columns_from(shared_.k, column));
-      auto& sums = half_sums<kKeyDim / 2>(params_.plan, record, column / (kKeyDim / 2));
+      auto& sums = part_sums<kKeyDim / 2>(params_.plan, record, column / (kKeyDim / 2));
 #pragma unroll
       for (int vector = 0; vector < kWidth / 8; ++vector) {
         sums.add(column % (kKeyDim / 2) / 8 + vector, (part * kQueries + row) / 16, grad_q.values + 4 * vector);
@@ -115,10 +141,9 @@ class Backward {
     }
   }
 
-  // Each step runs `after_barrier(before_barrier(step, first_query))`, with P passing between the roles at the barrier.
-  template <class TakeValues, class Before, class After>
-  __device__ __forceinline__ void for_each_step(const TakeValues& take_values, const Before& before_barrier,
-                                                const After& after_barrier) const {
+  // Calls `take_values()` while V is in shared memory, and then `take_step(step, first_query)` for each step.
+  template <class TakeValues, class TakeStep>
+  __device__ __forceinline__ void for_each_step(const TakeValues& take_values, const TakeStep& take_step) const {
     if (item_.row_tiles.size() == 0) return;
     const auto key_place = [&](int row) { return RowPlace{item_.first_key + row, item_.key_head}; };
     load_tile(shared_.k, {params_.k, params_.sizes}, item_.work.sequence.keys(), params_.geometry.dilation, key_place);
@@ -132,19 +157,17 @@ class Backward {
 
 #pragma unroll 1
     for (int part = 0; step.row_tile >= item_.row_tiles.begin; part = (part + 1) % kParts) {
-      const auto carried = before_barrier(step, step.first_query() + part * kQueries);
-      barrier();
-      after_barrier(carried);
+      take_step(step, step.first_query() + part * kQueries);
       const uint32_t record = step.record(params_.sizes, item_.first_record);
       const bool keeps_order = params_.plan.turns && threadIdx.x == 0;
-      if (keeps_order && part == 0) item_.await_turn(params_.plan.turns + 2 * record, step.row_tile);
+      if (keeps_order && part == 0) item_.await_turn(params_.plan.turns + kMostGradQParts * record, step.row_tile);
       barrier();
 
       if (part == kParts - 1) step.advance(params_.plan.members);
       if (step.row_tile >= item_.row_tiles.begin) load_queries(step, (part + 1) % kParts);
       add_grad_q(record, part);
       await_loads();
-      if (keeps_order && part == kParts - 1) item_.pass_turn(params_.plan.turns + 2 * record);
+      if (keeps_order && part == kParts - 1) item_.pass_turn(params_.plan.turns + kMostGradQParts * record);
     }
   }
 
@@ -158,7 +181,9 @@ __global__ void __launch_bounds__(kThreads, 1) backward_sm80(const __grid_consta
   for_each_work(params.geometry, params.plan.schedule, dynamic_shared<typename Kernel::Shared>().work,
                 [&](const Work& work) {
                   const Kernel kernel(params, work);
-                  if (threadIdx.x < kHalfThreads) {
+                  if constexpr (!Kernel::kSplitsRoles) {
+ kernel.make_both();
+ } else if (threadIdx.x < kHalfThreads) {
                     kernel.make_grad_v();
                   } else {
                     kernel.make_grad_k();
@@ -172,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_sm80(const __grid_consta
 namespace torchweld::attention {
 
 cudaError_t launch_backward_sm80(const BackwardParams& params, cudaStream_t stream) {
-  return launch_backward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
+  return launch_backward_around(params, false, stream, [&]<int kKeyDim, int kValueDim>() {
     return with_variant(params, [&]<class T, bool kGeneral>() {
       using Kernel = sm80::Backward<T, kKeyDim, kValueDim, kGeneral>;
       return launch(sm80::backward_sm80<Kernel>,

@@ -17,7 +17,7 @@ struct Source {
   __device__ __forceinline__ Source(const SplitTensor& tensor, const Sizes& sizes)
       : tensor(tensor), main_dim(sizes.main_dim), features(sizes.key_dim) {}
   __device__ __forceinline__ Source(const HeadTensor& tensor, const Sizes& sizes)
-      : tensor{tensor}, main_dim(sizes.value_dim), features(sizes.value_dim) {}
+      : tensor{tensor}, main_dim(Band::kOpen), features(sizes.value_dim) {}
 };
 
 struct RowPlace {
@@ -31,6 +31,7 @@ __device__ __forceinline__ void load_tile(AnyTile& tile, const Source& source, c
                                           const PlaceOf& place_of) {
   constexpr int kPiecesInSlab = AnyTile::kSlabColumns / 8;
   const int column = threadIdx.x % kPiecesInSlab * 8;
+  const uint32_t first_offset = AnyTile::offset(threadIdx.x / kPiecesInSlab, column);
 #pragma unroll
   for (int first_row = 0; first_row < AnyTile::kRows; first_row += kThreads / kPiecesInSlab) {
     const int row = first_row + threadIdx.x / kPiecesInSlab;
@@ -41,8 +42,8 @@ __device__ __forceinline__ void load_tile(AnyTile& tile, const Source& source, c
 #pragma unroll
     for (int slab = 0; slab < AnyTile::kColumns; slab += AnyTile::kSlabColumns) {
       const bool valid = place.index < span.length && slab + column < source.features;
-      const void* from = valid ? (slab < source.main_dim ? main : rope) + slab / 8 : source.tensor.main.data;
-      copy_async(tile.address() + AnyTile::offset(row, slab + column), from, valid);
+      const uint4* from = (slab == 0 || slab < source.main_dim ? main : rope) + slab / 8;
+      copy_async(tile.address() + AnyTile::moved(first_offset, first_row, slab), from, valid);
     }
   }
 }
@@ -53,7 +54,7 @@ __device__ __forceinline__ void for_each_work(const Geometry& geometry, const Sc
                                               const Use& use) {
   for (bool first = true;; first = false) {
     __syncthreads();
-    if (threadIdx.x == 0) slot = schedule.draw(geometry, first);
+    if (threadIdx.x == 0) slot = schedule.at(geometry, schedule.draw(first));
     __syncthreads();
     if (slot.entry < 0) return;
     use(slot);

@@ -1,7 +1,138 @@
-#include "kernels/attention/sm90/backward.cuh"
+// Attention backward on Hopper at head size 256, where dK and dV of only 64 keys fill a block's registers. Adding dQ
+// once for so few keys would saturate L2, so two blocks work as a pair.
+//
+// Tiling:  a persistent pair keeps 128 keys, 64 a block, and streams tiles of 64 queries. The blocks trade dS, and each
+//          makes half the features of dQ for all 128 keys. That product is transposed, with K held in registers.
+// Roles:   in each block one thread loads, one warpgroup makes P and dV, and the other dS and dK.
+// Memory:  K 32 + V 32 + Q 2 x 32 + dO 2 x 32 + dS 2 x 16 KB. P passes through the place that its dS will take.
+#include "kernels/attention/sm90/backward_block.cuh"
 
 namespace torchweld::attention {
+namespace {
 
-template cudaError_t launch_backward_kernel<256, 256>(const BackwardParams&, cudaStream_t);
+constexpr int kDim = 256;
+
+template <class T, bool kGeneral>
+class WideBackward : public BackwardBlock<T, kDim, kDim> {
+  using Block = BackwardBlock<T, kDim, kDim>;
+  using Block::params_, Block::shared_, Block::turn_;
+  using typename Block::Item, typename Block::GradQ;
+
+ public:
+  __device__ __forceinline__ WideBackward(const BackwardParams& params, const Maps& maps) : Block(params) {
+    this->start(maps, [&] {
+      if (this->warpgroup_ == 0) {
+        shared_.queue.follow([&](const Item& item) { compute_grad_v(item); });
+      } else {
+        shared_.queue.follow([&](const Item& item) { compute_grad_k(item); });
+      }
+    });
+  }
+
+ private:
+  __device__ __forceinline__ static int own_row() { return rank_in_pair() * Block::kKeys + warp_row(); }
+  __device__ __forceinline__ uint32_t score_stage() const { return shared_.score_ring.stage(turn_); }
+
+  // K^T for this warpgroup's 64 features and the pair's keys. A thread's two rows are adjacent features.
+  __device__ __forceinline__ Fragment<T, kBackwardKeysSm90> fetch_keys(const Item& item) const {
+    const Sequence& sequence = item.work.sequence;
+    const Sizes& sizes = params_.sizes;
+    const int feature = Block::part_of(this->warpgroup_) * kWarpgroupRows + warp_row() + 2 * row_in_warp(0);
+    const bool is_main = feature < sizes.main_dim;
+    const HeadTensor& k = is_main ? params_.k.main : params_.k.rope;
+    const int first_key = item.work.tile * kBackwardKeysSm90 + first_column();
+    const int keys = feature < sizes.key_dim && item.row_tiles.size() > 0 ? sequence.k_length - first_key : 0;
+    const auto* first = reinterpret_cast<const uint32_t*>(
+        piece_at(k, sequence.batch, sequence.k_first + first_key * params_.geometry.dilation, item.key_head,
+                 is_main ? feature : feature - sizes.main_dim));
+    const int64_t stride = k.token_stride / 2 * params_.geometry.dilation;
+    const auto features_of = [&](int slot) { return column_distance(slot) < keys ? first[column_distance(slot) * stride] : 0; };
+    Fragment<T, kBackwardKeysSm90> fragment;
+#pragma unroll
+    for (int slot = 0; slot < kBackwardKeysSm90 / 4; slot += 2) {
+      const uint32_t low = features_of(slot), high = features_of(slot + 1);
+      fragment.pairs[slot] = __byte_perm(low, high, 0x5410);
+      fragment.pairs[slot + 1] = __byte_perm(low, high, 0x7632);
+    }
+    return fragment;
+  }
+
+  // Each step calls `start_own(step, masked)`, which ends by starting a product into `gradient` that reads the stage of
+  // `still_read`. The previous step's dQ follows it.
+  template <class StartOwn>
+  __device__ __forceinline__ void run_steps(const Item& item, Accumulator<kDim>& gradient,
+                                            Ring<Block::kStages>& still_read, const StartOwn& start_own) {
+    const auto keys = fetch_keys(item);
+    const auto start_grad_q = [&](GradQ& grad_q) {
+      multiply<T>(grad_q, keys, columns(shared_.grad_scores[shared_.score_ring.wait(turn_ - 1)]));
+    };
+    this->for_each_step(item, start_grad_q, [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
+      GradQ grad_q;
+      start_own(step, masked);
+      if constexpr (!kFirst) start_grad_q(grad_q);
+      finish<!kFirst>(gradient);
+      still_read.release(turn_);
+      if constexpr (!kFirst) {
+        finish(grad_q);
+        add_previous(grad_q);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void compute_grad_v(const Item& item) {
+    Accumulator<kDim> grad_v{};
+    run_steps(item, grad_v, shared_.grad_out_ring, [&](const BackwardStep& step, bool masked) {
+      const uint32_t stage = shared_.q_ring.wait(turn_);
+      Accumulator<kBackwardRows> scores;
+      multiply<T>(scores, rows(shared_.k), rows(shared_.q[stage]));
+      finish(scores);
+      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked,
+                                                        item.first_key + warp_row(), scores,
+                                                        PerColumn(shared_.row_terms[stage].log2_sum));
+      shared_.q_ring.release(turn_);
+      multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[shared_.grad_out_ring.wait(turn_)]));
+      shared_.score_ring.acquire(turn_);
+      store_fragment(weights.slopes(), shared_.grad_scores[score_stage()], own_row());
+      shared_.weights_ready[score_stage()].arrive();
+    });
+    write_grad_v<T>(params_, item.work, item.first_key + warp_row(), grad_v);
+  }
+
+  __device__ __forceinline__ void compute_grad_k(const Item& item) {
+    Accumulator<kDim> grad_k{};
+    run_steps(item, grad_k, shared_.q_ring, [&](const BackwardStep&, bool) {
+      const uint32_t stage = shared_.grad_out_ring.wait(turn_);
+      Accumulator<kBackwardRows> grad_weights;
+      multiply<T>(grad_weights, rows(shared_.v), rows(shared_.grad_out[stage]));
+      finish(grad_weights);
+      shared_.grad_out_ring.release(turn_);
+      shared_.q_ring.wait(turn_);
+      auto& tile = shared_.grad_scores[score_stage()];
+      shared_.weights_ready[score_stage()].wait(turn_ / Block::kScoreStages);
+      const auto grad_scores = score_gradients<kGeneral>(params_, load_fragment<T>(tile, own_row()), grad_weights,
+                                                         PerColumn(shared_.row_terms[stage].delta));
+      multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
+
+      __syncwarp();
+      store_fragment(grad_scores, tile, own_row());
+      fence_for_async_reads();
+      __syncwarp();
+      Barrier& filled = shared_.score_ring.filled[score_stage()];
+      constexpr int kRowBytes = 2 * kBackwardRows;
+      trade_with_partner<16 * kRowBytes>(tile.address() + uniform(own_row()) * kRowBytes, filled);
+      filled.arrive();
+    });
+    write_grad_k<T>(params_, item.work, item.first_key + warp_row(), grad_k);
+  }
+};
+
+}  // namespace
+
+template <>
+cudaError_t launch_backward_kernel<kDim, kDim>(const BackwardParams& params, cudaStream_t stream) {
+  return with_variant(params, [&]<class T, bool kGeneral>() {
+    return launch_backward_variant<WideBackward<T, kGeneral>>(params, stream);
+  });
+}
 
 }  // namespace torchweld::attention

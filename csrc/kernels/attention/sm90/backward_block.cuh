@@ -1,21 +1,22 @@
 // What the Hopper backward kernels share: a block's shared memory, its loads, and the road that dQ takes to memory.
 //
 // dS passes through shared memory to make dQ one step late, so that the warpgroups never wait for each other and one's
-// products cover the other's exponentials. Each warpgroup makes half the columns of dQ. It stages what shared memory
+// products cover the other's exponentials. Each warpgroup makes a part of the columns of dQ. It stages what shared memory
 // has room for, which a warp of its own adds to the float32 sums by TMA, and adds the rest from registers.
 #pragma once
 
 #include "kernels/attention/key_rows.cuh"
 #include "kernels/attention/sm90/common.cuh"
+#include "kernels/common/sm90/pair.cuh"
 
 namespace torchweld::attention {
 
 template <class T, int kKeyDim, int kValueDim>
 class BackwardBlock {
  public:
-  static constexpr int kKeys = backward_keys_sm90(kKeyDim);
-  static constexpr bool kWide = kKeys == kWarpgroupRows;
-  static constexpr int kGradQColumns = kKeyDim / kConsumers;
+  static constexpr bool kWide = works_in_pairs(kKeyDim);
+  static constexpr int kBlocks = kWide ? 2 : 1, kKeys = kBackwardKeysSm90 / kBlocks;
+  static constexpr int kParts = kBlocks * kConsumers, kGradQColumns = round_up(kKeyDim, 64) / kParts;
   static constexpr int kKeySlab = kGradQColumns % 64 == 0 ? 64 : 32;  // each warpgroup's columns must start a slab
   static constexpr int kStagedVectors = kWide ? 0 : std::min(kGradQColumns, 64) / 8;
   static constexpr int kStages = kKeyDim == 64 ? 4 : 2;
@@ -23,6 +24,7 @@ class BackwardBlock {
   static constexpr int kProducerRegisters = kKeyDim <= 128 ? 40 : 24;
 
   struct Item : BackwardItem {
+    int first_target;  // like `first_record`, for the sums or shares of dQ
     SplitView q;
     SpanView grad_out;
   };
@@ -32,16 +34,14 @@ class BackwardBlock {
     Tile<kKeys, kValueDim> v;
     Tile<kBackwardRows, kKeyDim> q[kStages];
     Tile<kBackwardRows, kValueDim> grad_out[kStages];
-    Tile<kKeys, kBackwardRows> grad_scores[kScoreStages];
-    union {
-      HalfSums<std::max(1, kStagedVectors)> staged[kConsumers];
-      uint4 weights[2][kBackwardRows / 16][kWarpgroupThreads];  // P, in the wide kernel
-    };
+    Tile<kBackwardKeysSm90, kBackwardRows> grad_scores[kScoreStages];
+    std::conditional_t<kWide, char, PartSums<std::max(1, kStagedVectors)>> staged[kConsumers];
     RowTerms row_terms[kStages];
     Ring<1> k_ring, v_ring, add_rings[kConsumers];
     Ring<kStages> q_ring, grad_out_ring;
     Ring<kScoreStages> score_ring;
-    Ring<2> weight_ring;
+    Barrier weights_ready[kScoreStages];  // these two are the wide kernel's
+    Mailbox mailbox;
     WorkQueue<Item> queue;
   };
   static_assert(sizeof(Shared) <= kSharedMemoryBytes);
@@ -60,16 +60,19 @@ class BackwardBlock {
       shared_.v_ring.init(kConsumerWarps);
       shared_.q_ring.init(kConsumerWarps);
       shared_.grad_out_ring.init(kConsumerWarps);
-      shared_.score_ring.init(kConsumerWarps, kKeys / 16);
-      shared_.weight_ring.init(kWarpgroupWarps, kWarpgroupWarps);
+      shared_.score_ring.init(kConsumerWarps, kKeys / 16, kWide ? kConsumerWarps : 0);
+      for (Barrier& barrier : shared_.weights_ready) barrier.init(kWarpgroupThreads);
+      shared_.mailbox.init();
       for (Ring<1>& ring : shared_.add_rings) ring.init(kWarpgroupWarps, 1);
       shared_.queue.ring.init(kConsumerWarps + (has_adders() ? kConsumers : 0));
     }
     publish_barriers();
+    if constexpr (kWide) sync_pair();
 
     if (warpgroup_ < kConsumers) {
       grow_registers<(504 - kProducerRegisters) / kConsumers>();
       consume();
+      if constexpr (kWide) sync_pair();
       return;
     }
     shrink_registers<kProducerRegisters>();
@@ -78,30 +81,41 @@ class BackwardBlock {
       shared_.queue.follow([&](const Item& item) { add_staged(item, warp); });
     } else if (warp == kConsumers && elect_one()) {
       const auto describe = [&](Item& item, const Work& work) {
-        static_cast<BackwardItem&>(item) = {params_, work, kKeys};
+        static_cast<BackwardItem&>(item) = {params_, work, kBackwardKeysSm90};
+        if constexpr (kWide) {
+          item.first_key += rank_in_pair() * kKeys;
+          item.unmasked = Mask(params_.geometry.band, work.sequence).queries_of_all(item.first_key, kKeys);
+        }
+        item.first_target = !stores_shares() ? item.first_record : params_.plan.shares.origin(work.sequence.batch, work.tile) * params_.sizes.q_heads + item.first_head;
         item.q = {maps.q, work.sequence.queries()};
         item.grad_out = {maps.grad_out, work.sequence.queries()};
       };
-      shared_.queue.lead(params_.geometry, params_.plan.schedule, describe,
+      const auto draw = [&](uint32_t turn) {
+        const auto for_item = [&] { return params_.plan.schedule.draw(turn == 0, blockIdx.x / kBlocks); };
+        return kWide ? shared_.mailbox.share(turn, for_item) : for_item();
+      };
+      shared_.queue.lead(params_.geometry, params_.plan.schedule, draw, describe,
                          [&](const Item& item) { load(maps, item); });
     }
+    if constexpr (kWide) sync_pair();
   }
 
   // Calls `take_step<is_first>(step, masked, add_previous)` for each step of an item that has some, and makes the last
-  // step's dQ. `add_previous(grad_q)` sends off the dQ of the step before.
-  template <class TakeStep>
-  __device__ __forceinline__ void for_each_step(const Item& item, const TakeStep& take_step) {
+  // step's dQ. `start_grad_q(grad_q)` starts the dQ of the step before, and `add_previous(grad_q)` sends it off.
+  template <class StartGradQ, class TakeStep>
+  __device__ __forceinline__ void for_each_step(const Item& item, const StartGradQ& start_grad_q,
+                                                const TakeStep& take_step) {
     const Range row_tiles{uniform(item.row_tiles.begin), uniform(item.row_tiles.end)};
     if (row_tiles.size() == 0) return;
     const Range unmasked{uniform(item.unmasked.begin), uniform(item.unmasked.end)};
-    const int first_record = uniform(item.first_record), members = params_.plan.members;
+    const int first_target = uniform(item.first_target), members = params_.plan.members;
     BackwardStep step{row_tiles.end - 1};
     uint32_t previous_record = 0;
     const auto add_previous = [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record); };
     const auto take = [&]<bool kFirst>() {
       const bool masked = !unmasked.covers(step.first_query(), kBackwardRows);
       take_step.template operator()<kFirst>(step, masked, add_previous);
-      previous_record = step.record(params_.sizes, first_record);
+      previous_record = step.record(params_.sizes, first_target);
       step.advance(members);
       ++turn_;
     };
@@ -119,18 +133,8 @@ class BackwardBlock {
     add_previous(grad_q);
   }
 
-  __device__ __forceinline__ void publish_grad_scores(const Fragment<T, kBackwardRows>& grad_scores,
-                                                      int first_row) const {
-    Barrier& filled = shared_.score_ring.acquire(turn_);
-    store_fragment(grad_scores, shared_.grad_scores[shared_.score_ring.stage(turn_)], first_row + warp_row());
-    fence_for_async_reads();
-    filled.arrive();
-  }
-
-  // Of the previous step.
-  __device__ __forceinline__ void start_grad_q(GradQ& grad_q) const {
-    const auto& grad_scores = shared_.grad_scores[shared_.score_ring.wait(turn_ - 1)];
-    multiply<T>(grad_q, columns(grad_scores), columns(shared_.k, warpgroup_ * kGradQColumns));
+  __device__ __forceinline__ static int part_of(int warpgroup) {
+    return kWide ? kConsumers * rank_in_pair() + warpgroup : warpgroup;
   }
 
   const BackwardParams& params_;
@@ -139,17 +143,25 @@ class BackwardBlock {
   uint32_t item_turn_ = 0, turn_ = 0;
 
  private:
-  __device__ __forceinline__ bool has_adders() const { return kStagedVectors > 0 || params_.plan.turns; }
+  __device__ __forceinline__ bool stores_shares() const { return !kWide && params_.plan.shares.key_tiles > 0; }
+  __device__ __forceinline__ bool has_adders() const { return kWide ? params_.plan.turns != nullptr : !stores_shares(); }
 
   __device__ __forceinline__ void add_grad_q(const GradQ& grad_q, uint32_t record) const {
     shared_.score_ring.release(turn_ - 1);
+    if constexpr (kWide) arrive_in_partner(shared_.score_ring.drained[shared_.score_ring.stage(turn_ - 1)], lane_index() == 0);
+    if (stores_shares()) {
+      const auto scaled = [&](int half, int slot) { return grad_q(half, slot) * params_.scale; };
+      return hand_over(make_fragment<T, kGradQColumns>(scaled), part_share<kGradQColumns>(params_.plan, record, warpgroup_));
+    }
     if (has_adders()) shared_.add_rings[warpgroup_].wait(turn_ - 1);
+    if constexpr (kStagedVectors > 0) {
 #pragma unroll
     for (int vector = 0; vector < kStagedVectors; ++vector) {
       const float* values = grad_q.values + 4 * vector;
       shared_.staged[warpgroup_].vectors[vector][thread_in_warpgroup()] = {values[0], values[1], values[2], values[3]};
     }
-    auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup_);
+    }
+    auto& sums = part_sums<kGradQColumns, kParts>(params_.plan, record, part_of(warpgroup_));
 #pragma unroll
     for (int vector = kStagedVectors; vector < kGradQColumns / 8; ++vector) {
       sums.add(vector, warp_in_warpgroup(), grad_q.values + 4 * vector);
@@ -166,14 +178,14 @@ class BackwardBlock {
     for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin;
          step.advance(params_.plan.members)) {
       const uint32_t record = step.record(params_.sizes, item.first_record);
-      int* next_to_add = params_.plan.turns ? params_.plan.turns + 2 * record + warpgroup : nullptr;
+      int* next_to_add = params_.plan.turns ? params_.plan.turns + kMostGradQParts * record + part_of(warpgroup) : nullptr;
       if (next_to_add) item.await_turn(next_to_add, step.row_tile);
       ring.filled[0].arrive();
       ring.drained[0].wait(turn_++);
       if constexpr (kStagedVectors > 0) {
-        auto& sums = half_sums<kGradQColumns>(params_.plan, record, warpgroup);
+        auto& sums = part_sums<kGradQColumns>(params_.plan, record, warpgroup);
         fence_for_async_reads();  // here, so that the writers need not wait for their stores
-        if (is_leader) add_object(reinterpret_cast<HalfSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
+        if (is_leader) add_object(reinterpret_cast<PartSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
         commit_stores();
       }
       if (unannounced) {  // a step late, when its additions have long landed
@@ -218,5 +230,23 @@ class BackwardBlock {
     while (step.row_tile >= item.row_tiles.begin) load_queries(item, step);
   }
 };
+
+template <class Kernel>
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_sm90(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps) {
+  Kernel(params, maps);
+}
+
+template <class Kernel>
+cudaError_t launch_backward_variant(const BackwardParams& params, cudaStream_t stream) {
+  Maps maps{};
+  const HeadShape out_shape{params.geometry.q_tokens, params.sizes.q_heads, params.sizes.value_dim,
+                            params.geometry.dilation};
+  TORCHWELD_TRY(make_maps(maps, params, {kBackwardRows}, {Kernel::kKeys, Kernel::kKeySlab}, {Kernel::kKeys}));
+  TORCHWELD_TRY(make_head_map(maps.grad_out, params.grad_out, out_shape, {kBackwardRows}));
+  const Grid grid{params.plan.schedule.blocks * Kernel::kBlocks, kThreads, sizeof(typename Kernel::Shared),
+                  Kernel::kBlocks};
+  return launch(backward_sm90<Kernel>, grid, stream, params, maps);
+}
 
 }  // namespace torchweld::attention

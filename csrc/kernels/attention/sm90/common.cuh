@@ -22,24 +22,24 @@ struct Maps {
   HeadMap v, grad_out;
 };
 
-cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, const Box& key_box);
+cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, const Box& key_box, const Box& value_box, int numbers_in_element = 1);
 
-// Loads q or k slab by slab, each from the tensor that holds it.
+// Loads q or k slab by slab, each from the tensor that holds it. An element of the tile is `kNumbers` features.
 class SplitView {
  public:
   __device__ __forceinline__ SplitView(const SplitMap& map, const TokenSpan& span)
       : main_(map.main, span), rope_(map.rope, span) {}
 
-  template <class AnyTile>
+  template <int kNumbers = 1, class AnyTile>
   __device__ __forceinline__ void load(const Sizes& sizes, AnyTile& tile, int token, int head, int rope_head,
                                        Barrier& barrier) const {
 #pragma unroll 1
     for (int slab = 0; slab < AnyTile::kSlabs; ++slab) {
       const int feature = slab * AnyTile::kSlabColumns;
-      if (feature < sizes.main_dim || sizes.main_dim == sizes.key_dim) {
+      if (feature * kNumbers < sizes.main_dim || sizes.main_dim == sizes.key_dim) {
         main_.load_box(tile.slab(slab).address(), token, head, feature, barrier);
       } else {
-        rope_.load_box(tile.slab(slab).address(), token, rope_head, feature - sizes.main_dim, barrier);
+        rope_.load_box(tile.slab(slab).address(), token, rope_head, feature - sizes.main_dim / kNumbers, barrier);
       }
     }
   }
@@ -55,12 +55,12 @@ struct WorkQueue {
   Ring<2> ring;
 
   // Calls `describe(item, work)` to fill each item, and `load(item)` once it is published. The next item is drawn only
-  // then, as late as possible, so that it goes to the block that is really free first.
-  template <class Describe, class Load>
-  __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Describe& describe,
-                                       const Load& load) {
-    Work work = schedule.draw(geometry, true);
+  // then, by `draw(turn)`: as late as possible, so that it goes to the block that is really free first.
+  template <class Draw, class Describe, class Load>
+  __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Draw& draw,
+                                       const Describe& describe, const Load& load) {
     for (uint32_t turn = 0;; ++turn) {
+      const Work work = schedule.at(geometry, draw(turn));
       Barrier& published = ring.acquire(turn);
       Item& item = items[ring.stage(turn)];
       if (work.entry < 0) {
@@ -71,7 +71,6 @@ struct WorkQueue {
       describe(item, work);
       published.arrive();
       load(item);
-      work = schedule.draw(geometry, false);
     }
   }
 
@@ -87,10 +86,24 @@ struct WorkQueue {
   }
 };
 
+// Heads of 72 to 96 have plain kernels of their own, which keep the tiles of 128 and skip the empty columns.
+constexpr bool has_general_variant(int key_dim) { return key_dim % 64 == 0; }
+
+template <int kKeyDim, class Launcher>
+cudaError_t with_variant_of_size(const Params& params, const Launcher& launcher) {
+  return with_variant(params, [&]<class T, bool kGeneral>() {
+    return launcher.template operator()<T, kGeneral && has_general_variant(kKeyDim)>();
+  });
+}
+
 // Each is compiled in a file of its own for each size.
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream);
 template <int kKeyDim, int kValueDim>
+cudaError_t launch_float8_kernel(const ForwardParams& params, cudaStream_t stream);
+template <int kKeyDim, int kValueDim>
 cudaError_t launch_backward_kernel(const BackwardParams& params, cudaStream_t stream);
+template <>
+cudaError_t launch_backward_kernel<256, 256>(const BackwardParams& params, cudaStream_t stream);
 
 }  // namespace torchweld::attention

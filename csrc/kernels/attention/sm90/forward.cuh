@@ -1,22 +1,29 @@
 // Attention forward on Hopper.
 //
-// Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at head size 256).
+// Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at 256 in 16 bits).
 // Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes its softmax while the tensor
-//          cores run the other's two products.
+//          cores run the other's two products or, where those are short, its own next scores. In FP8, two more warps
+//          transpose V.
 // Memory:  Q, and two stages each of K and V: 48 + 96 + 64 KB at 192/128. Results leave straight from registers, so the
-//          next item's loads overlap them.
+//          next item's loads overlap them. FP8 has two stages of the transposed V too, and takes half the room.
 #pragma once
 
 #include "kernels/attention/query_rows.cuh"
-#include "kernels/attention/sm90/common.cuh"
+#include "kernels/attention/sm90/float8.cuh"
 
 namespace torchweld::attention {
 
-template <class T, int kKeyDim, int kValueDim, bool kGeneral>
+template <class T, int kKeyDim, int kValueDim, bool kGeneral, int kKnob>
 class Forward {
  public:
-  static constexpr int kKeys = kKeyDim == 256 ? 80 : 128;
-  static constexpr int kStages = 2;
+  static constexpr int kNumbers = kNumbersInElement<T>;
+  static constexpr bool kFloat8 = kNumbers == 2;
+  static constexpr int kKeys = kKeyDim == 256 && !kFloat8 ? 80 : 128;
+  static constexpr int kProducerRegisters = kFloat8 ? 24 : 40;
+  static constexpr int kKeySlab = 64 / kNumbers, kValueSlab = kValueDim / kNumbers < 64 ? 32 : 64;
+  // Where the softmax takes longer than the products, and there are registers for two tiles of scores.
+  static constexpr bool kLooksAhead = !kGeneral && (kFloat8 ? kValueDim <= 128 : kKeyDim <= 96) && kKnob != 1;
+  static constexpr int kStages = kLooksAhead && kKnob != 2 ? 3 : 2;
 
   struct Item {
     Work work;
@@ -24,11 +31,12 @@ class Forward {
   };
 
   struct Shared {
-    Tile<kForwardRows, kKeyDim> q;
-    Tile<kKeys, kKeyDim> k[kStages];
-    Tile<kKeys, kValueDim> v[kStages];
+    Tile<kForwardRows, kKeyDim / kNumbers, kKeySlab> q;
+    Tile<kKeys, kKeyDim / kNumbers, kKeySlab> k[kStages];
+    Tile<kKeys, kValueDim / kNumbers, kValueSlab> v[kStages];
+    std::conditional_t<kFloat8, Tile<kValueDim, kKeys / 2>, char> transposed_v[kStages];
     Ring<1> q_ring;
-    Ring<kStages> k_ring, v_ring;
+    Ring<kStages> k_ring, v_ring, transposed_ring;
     WorkQueue<Item> queue;
   };
   static_assert(sizeof(Shared) <= kSharedMemoryBytes);
@@ -40,22 +48,26 @@ class Forward {
     if (threadIdx.x == 0) {
       shared_.q_ring.init(kConsumerWarps);
       shared_.k_ring.init(kConsumerWarps);
-      shared_.v_ring.init(kConsumerWarps);
-      shared_.queue.ring.init(kConsumerWarps);
+      shared_.v_ring.init(kFloat8 ? kTransposingWarps : kConsumerWarps);
+      shared_.transposed_ring.init(kConsumerWarps, kTransposingWarps);
+      shared_.queue.ring.init(kConsumerWarps + kFloat8 * kTransposingWarps);
     }
     publish_barriers();
 
     if (warpgroup_ == kConsumers) {
-      shrink_registers<40>();
-      if (uniform(warp_in_warpgroup()) == 0 && elect_one()) {
+      shrink_registers<kProducerRegisters>();
+      const int warp = uniform(warp_in_warpgroup());
+      if (kFloat8 && warp > 0 && warp <= kTransposingWarps) {
+        if constexpr (kFloat8) shared_.queue.follow([&](const Item& item) { transpose(item, warp - 1); });
+      } else if (warp == 0 && elect_one()) {
         shared_.queue.lead(
-            params_.geometry, params_.plan.schedule,
+            params_.geometry, params_.plan.schedule, [&](uint32_t turn) { return params_.plan.schedule.draw(turn == 0); },
             [&](Item& item, const Work& work) { item = {work, {params_.geometry.band, params_.plan, work, kKeys}}; },
             [&](const Item& item) { load(maps, item); });
       }
     } else {
-      grow_registers<232>();
-      if (warpgroup_ == 1) pass_turn();
+      grow_registers<(504 - kProducerRegisters) / kConsumers>();
+      if (!kLooksAhead && warpgroup_ == 1) pass_turn();
       shared_.queue.follow([&](const Item& item) { compute(item); });
     }
   }
@@ -72,19 +84,31 @@ class Forward {
       const uint32_t turn = key_turn_ + step;
       if (step < steps) {
         Barrier& filled = shared_.k_ring.acquire(turn).expecting(sizeof(shared_.k[0]));
-        k.load(params_.sizes, shared_.k[shared_.k_ring.stage(turn)], key, key_head, 0, filled);
+        k.load<kNumbers>(params_.sizes, shared_.k[shared_.k_ring.stage(turn)], key, key_head, 0, filled);
       }
       if (step == 0) {
         const int box_rows = params_.plan.schedule.tiling.tile_tokens * params_.plan.bundle;
-        Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * kKeyDim * sizeof(T));
+        Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * sizeof(shared_.q) / kForwardRows);
         SplitView(maps.q, item.work.sequence.queries())
-            .load(params_.sizes, shared_.q, item.extent.first_query, head, head, filled);
+            .load<kNumbers>(params_.sizes, shared_.q, item.extent.first_query, head, head, filled);
       } else {
         Barrier& filled = shared_.v_ring.acquire(turn - 1).expecting(sizeof(shared_.v[0]));
         v.load(shared_.v[shared_.v_ring.stage(turn - 1)], key - kKeys, key_head, filled);
       }
     }
     key_turn_ += steps;
+  }
+
+  __device__ __forceinline__ void transpose(const Item& item, int warp) {
+#pragma unroll 1
+    for (int step = 0; step < item.extent.steps; ++step, ++key_turn_) {
+      const uint32_t stage = shared_.v_ring.wait(key_turn_);
+      Barrier& filled = shared_.transposed_ring.acquire(key_turn_);
+      transpose_values(shared_.v[stage], shared_.transposed_v[stage], warp);
+      fence_for_async_reads();
+      filled.arrive();
+      shared_.v_ring.release(key_turn_);
+    }
   }
 
   // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products.
@@ -100,8 +124,64 @@ class Forward {
     shared_.q_ring.release(query_turn_, was_last);
   }
 
-  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out, const Fragment<T, kKeys>& weights) const {
-    multiply_add<T>(out, weights, columns(shared_.v[shared_.v_ring.wait(key_turn_ - 1)]));
+  __device__ __forceinline__ auto& value_ring() const { return kFloat8 ? shared_.transposed_ring : shared_.v_ring; }
+
+  __device__ __forceinline__ void start_values(Accumulator<kValueDim>& out,
+                                               const Fragment<T, kKeys / kNumbers>& weights) const {
+    const uint32_t stage = value_ring().wait(key_turn_ - 1);
+    if constexpr (kFloat8) {
+      multiply_add<T>(out, weights, rows(shared_.transposed_v[stage]));
+    } else {
+      multiply_add<T>(out, weights, columns(shared_.v[stage]));
+    }
+  }
+
+  // Given the first tile's scores, these leave only the last tile's weights to be multiplied with their values.
+  template <class Absorb>
+    requires(!kLooksAhead)
+  __device__ __forceinline__ auto run_steps(int steps, Accumulator<kKeys>& scores, Accumulator<kValueDim>& out,
+                                            const Absorb& absorb) {
+    auto weights = absorb(scores, 0);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      shared_.k_ring.wait(key_turn_);
+      await_turn();
+      start_scores(scores);
+      start_values(out, weights);
+      pass_turn();
+      finish<1>(scores);
+      release_keys(step == steps - 1);
+      finish(out);
+      value_ring().release(key_turn_ - 2);
+      weights = absorb(scores, step);
+    }
+    return weights;
+  }
+
+  template <class Absorb>
+    requires kLooksAhead
+  __device__ __forceinline__ auto run_steps(int steps, Accumulator<kKeys>& scores, Accumulator<kValueDim>& out,
+                                            const Absorb& absorb) {
+    int step = 0;
+    const auto advance = [&](Accumulator<kKeys>& current, Accumulator<kKeys>& next) {
+      shared_.k_ring.wait(key_turn_);
+      start_scores(next);
+      start_values(out, absorb(current, step++));
+      finish(next, out);
+      release_keys(step == steps - 1);
+      value_ring().release(key_turn_ - 2);
+    };
+#pragma unroll 1
+    while (step < steps - 1) {
+      Accumulator<kKeys> other;
+      advance(scores, other);
+      if (step == steps - 1) {
+        scores = other;
+        break;
+      }
+      advance(other, scores);
+    }
+    return absorb(scores, step);
   }
 
   __device__ __forceinline__ void compute(const Item& item) {
@@ -119,25 +199,18 @@ class Forward {
       start_scores(scores);
       finish(scores);
       release_keys(steps == 1);
-      Fragment<T, kKeys> weights = queries.absorb(scores, extent.first_key, out);
-
-#pragma unroll 1
-      for (int step = 1; step < steps; ++step) {
-        shared_.k_ring.wait(key_turn_);
-        await_turn();
-        start_scores(scores);
-        start_values(out, weights);
-        pass_turn();
-        finish<1>(scores);
-        release_keys(step == steps - 1);
-        finish(out);
-        shared_.v_ring.release(key_turn_ - 2);
-        weights = queries.absorb(scores, extent.first_key + step * kKeys, out);
-      }
-
+      SpilledSums<kValueDim> spilled;
+      const auto origin = [&](int half) { return queries.log2_origin(half); };
+      const auto absorb = [&](Accumulator<kKeys>& tile, int step) {
+        const auto weights = queries.absorb(tile, extent.first_key + step * kKeys, out);
+        if constexpr (kFloat8) spilled.maybe_take(out, step, origin);
+        return weights;
+      };
+      const auto weights = run_steps(steps, scores, out, absorb);
       start_values(out, weights);
       finish(out);
-      shared_.v_ring.release(key_turn_ - 1);
+      value_ring().release(key_turn_ - 1);
+      if constexpr (kFloat8) spilled.give_back(out, steps, origin);
       ++query_turn_;
     }
     queries.write(out);
@@ -155,16 +228,29 @@ __global__ void __launch_bounds__(kThreads, 1)
   Kernel(params).run(maps);
 }
 
+template <class Kernel>
+cudaError_t launch_forward_variant(const ForwardParams& params, cudaStream_t stream) {
+  Maps maps{};
+  const Box query_box{params.plan.schedule.tiling.tile_tokens, Kernel::kKeySlab, params.plan.bundle};
+  TORCHWELD_TRY(make_maps(maps, params, query_box, {Kernel::kKeys, Kernel::kKeySlab},
+                          {Kernel::kKeys, Kernel::kValueSlab}, Kernel::kNumbers));
+  return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)}, stream,
+                params, maps);
+}
+
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream) {
-  return with_variant(params, [&]<class T, bool kGeneral>() {
-    using Kernel = Forward<T, kKeyDim, kValueDim, kGeneral>;
-    Maps maps{};
-    const Box query_box{.tokens = params.plan.schedule.tiling.tile_tokens, .heads = params.plan.bundle};
-    TORCHWELD_TRY(make_maps(maps, params, query_box, {Kernel::kKeys}));
-    return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)},
-                  stream, params, maps);
+  return with_variant_of_size<kKeyDim>(params, [&]<class T, bool kGeneral>() {
+    if constexpr (kKeyDim <= 80 && !kGeneral && std::is_same_v<T, bfloat16>) if (knob("FWD")) return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 1>>(params, stream);
+    return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 0>>(params, stream);
   });
+}
+
+template <int kKeyDim, int kValueDim>
+cudaError_t launch_float8_kernel(const ForwardParams& params, cudaStream_t stream) {
+  if constexpr (kKeyDim == 128 || kKeyDim == 192) if (knob("FWD")) return launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 2>>(params, stream);
+  return params.is_general() ? launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, true, 0>>(params, stream)
+                             : launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 0>>(params, stream);
 }
 
 }  // namespace torchweld::attention

@@ -3,35 +3,50 @@
 namespace torchweld::attention {
 namespace {
 
-cudaError_t make_split_map(SplitMap& map, const SplitTensor& tensor, const Sizes& sizes, HeadShape shape,
-                           int rope_heads, const Box& box) {
-  shape.features = sizes.main_dim;
+cudaError_t make_split_map(SplitMap& map, const SplitTensor& tensor, HeadShape shape, int rope_heads, int rope_features,
+                           const Box& box) {
   TORCHWELD_TRY(make_head_map(map.main, tensor.main, shape, box));
-  if (sizes.main_dim == sizes.key_dim) return cudaSuccess;
-  return make_head_map(map.rope, tensor.rope,
-                       {shape.tokens, rope_heads, sizes.key_dim - sizes.main_dim, shape.dilation}, box);
+  if (rope_features == 0) return cudaSuccess;
+  return make_head_map(map.rope, tensor.rope, {shape.tokens, rope_heads, rope_features, shape.dilation}, box);
+}
+
+// Calls `launcher.operator()<key_dim, value_dim>()` with the sizes given, or with narrower ones.
+template <int kKeyDim, int kValueDim, class Launcher>
+cudaError_t with_narrowest_sizes(const Params& params, const Launcher& launcher) {
+  const int widest = std::max(params.sizes.key_dim, params.sizes.value_dim);
+  if (kKeyDim != 128 || widest > 96 || params.is_general()) return launcher.template operator()<kKeyDim, kValueDim>();
+  if (widest <= 80) return launcher.template operator()<80, 80>();
+  return params.sizes.value_dim <= 64 ? launcher.template operator()<96, 64>() : launcher.template operator()<96, 96>();
 }
 
 }  // namespace
 
-cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, const Box& key_box) {
+cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, const Box& key_box, const Box& value_box,
+                      int numbers_in_element) {
   const Sizes& sizes = params.sizes;
-  const HeadShape queries{params.geometry.q_tokens, sizes.q_heads, sizes.value_dim, params.geometry.dilation};
-  const HeadShape keys{params.geometry.k_tokens, sizes.k_heads, sizes.value_dim, params.geometry.dilation};
-  TORCHWELD_TRY(make_split_map(maps.q, params.q, sizes, queries, sizes.q_heads, query_box));
-  TORCHWELD_TRY(make_split_map(maps.k, params.k, sizes, keys, 1, key_box));
-  return make_head_map(maps.v, params.v, keys, {key_box.tokens});
+  const Geometry& geometry = params.geometry;
+  const int main = sizes.main_dim / numbers_in_element, rope = sizes.key_dim / numbers_in_element - main;
+  const HeadShape queries{geometry.q_tokens, sizes.q_heads, main, geometry.dilation};
+  HeadShape keys{geometry.k_tokens, sizes.k_heads, main, geometry.dilation};
+  TORCHWELD_TRY(make_split_map(maps.q, params.q, queries, sizes.q_heads, rope, query_box));
+  TORCHWELD_TRY(make_split_map(maps.k, params.k, keys, 1, rope, key_box));
+  keys.features = sizes.value_dim / numbers_in_element;
+  return make_head_map(maps.v, params.v, keys, value_box);
 }
 
 cudaError_t launch_forward_sm90(const ForwardParams& params, cudaStream_t stream) {
   return launch_forward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
-    return launch_forward_kernel<kKeyDim, kValueDim>(params, stream);
+    if (params.is_float8) return launch_float8_kernel<kKeyDim, kValueDim>(params, stream);
+    return with_narrowest_sizes<kKeyDim, kValueDim>(
+        params, [&]<int kKeys, int kValues>() { return launch_forward_kernel<kKeys, kValues>(params, stream); });
   });
 }
 
 cudaError_t launch_backward_sm90(const BackwardParams& params, cudaStream_t stream) {
-  return launch_backward_around(params, stream, [&]<int kKeyDim, int kValueDim>() {
-    return launch_backward_kernel<kKeyDim, kValueDim>(params, stream);
+  const bool in_pairs = works_in_pairs(params.plan.padded_key_dim);
+  return launch_backward_around(params, in_pairs, stream, [&]<int kKeyDim, int kValueDim>() {
+    return with_narrowest_sizes<kKeyDim, kValueDim>(
+        params, [&]<int kKeys, int kValues>() { return launch_backward_kernel<kKeys, kValues>(params, stream); });
   });
 }
 

@@ -21,11 +21,12 @@ struct Operand {
     constexpr uint32_t kSlabStride = (Transposed ? AnyTile::kSlabBytes / 16 : 1) << 16;
     const uint32_t advance = Transposed ? step * 16 * AnyTile::kRowBytes
                                         : step / kStepsInSlab * AnyTile::kSlabBytes + step % kStepsInSlab * 32;
+    constexpr uint32_t kWindowBytes = 1 << 18;  // in a cluster, higher bits of an address name the block
     // Volatile, or the descriptors of a resident tile are all hoisted out of the loop, at two registers each.
     uint64_t result;
     asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
                  : "=l"(result)
-                 : "r"(address / 16), "r"(kSlabStride + advance / 16), "n"(kHigh));
+                 : "r"(address % kWindowBytes / 16), "r"(kSlabStride + advance / 16), "n"(kHigh));
     return result;
   }
 };
@@ -63,7 +64,14 @@ __device__ __forceinline__ void start_gemm(Accumulator<kWidth>& d, const A& a, c
   if constexpr (kFromRegisters) pin(a);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   const auto issue = [&]<bool kAddStep>(int step) {
-    if constexpr (kFromRegisters) {
+    if constexpr (std::is_same_v<T, Float8Pair>) {
+      static_assert(!B::kTransposed);
+      if constexpr (kFromRegisters) {
+        Wgmma<kWidth>::template issue_float8<kAddStep>(d.values, a.pairs + 4 * step, b.descriptor(step));
+      } else {
+        Wgmma<kWidth>::template issue_float8<kAddStep>(d.values, a.descriptor(step), b.descriptor(step));
+      }
+    } else if constexpr (kFromRegisters) {
       Wgmma<kWidth>::template issue<T, kAddStep, B::kTransposed>(d.values, a.pairs + 4 * step, b.descriptor(step));
     } else {
       Wgmma<kWidth>::template issue<T, kAddStep, A::kTransposed, B::kTransposed>(d.values, a.descriptor(step),

@@ -49,11 +49,11 @@ struct Ring {
   Barrier filled[kStages], drained[kStages];
 
   // With no `producer_warps`, one thread produces. Every lane of a warp arrives for itself, which lets racecheck
-  // follow.
-  __device__ __forceinline__ void init(int consumer_warps, int producer_warps = 0) {
+  // follow. A warp of another block that must also release a stage arrives once.
+  __device__ __forceinline__ void init(int consumer_warps, int producer_warps = 0, int remote_warps = 0) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(producer_warps == 0 ? 1 : producer_warps * kWarpSize);
-      drained[stage].init(consumer_warps * kWarpSize);
+      drained[stage].init(consumer_warps * kWarpSize + remote_warps);
     }
   }
 

@@ -5,7 +5,8 @@
 
 namespace torchweld::sm90 {
 
-// d (64 x kWidth) = a (64 x 16) b (16 x kWidth) + (kAdd ? d : 0). `a` is a descriptor or four registers.
+// d (64 x kWidth) = a (64 x 16) b (16 x kWidth) + (kAdd ? d : 0). `a` is a descriptor or four registers. FP8 operands
+// cannot be transposed.
 template <int kWidth>
 struct Wgmma;
 
@@ -47,6 +48,18 @@ struct Wgmma;
                    : TW_VALUES_##width                                                                          \
                    : "C"(PtxType<T>::kName), "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{kTransposeA}),             \
                      "n"(int{kTransposeB}));                                                                    \
+    }                                                                                                           \
+    template <bool kAdd>                                                                                        \
+    __device__ __forceinline__ static void issue_float8(float (&d)[width / 2], uint64_t a, uint64_t b) {        \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" TW_NAMES_##width            \
+                   "}, %" #i0 ", %" #i1 ", %" #i2 ", 1, 1;"                                                     \
+                   : TW_VALUES_##width : "l"(a), "l"(b), "n"(int{kAdd}));                                       \
+    }                                                                                                           \
+    template <bool kAdd>                                                                                        \
+    __device__ __forceinline__ static void issue_float8(float (&d)[width / 2], const uint32_t* a, uint64_t b) { \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" TW_NAMES_##width            \
+                   "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5 ", 1, 1;"                     \
+                   : TW_VALUES_##width : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}));   \
     }                                                                                                           \
     template <class T, bool kAdd, bool kTransposeB>                                                             \
     __device__ __forceinline__ static void issue(float (&d)[width / 2], const uint32_t* a, uint64_t b) {        \
