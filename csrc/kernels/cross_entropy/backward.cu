@@ -42,13 +42,7 @@ struct TokenGradient {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) gradient[i] -= of_class * weight_of(params, column + i);
     }
-    if (!kPlain && params.softcap != 0) {
-      const float inverse = 1 / params.softcap;
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        gradient[i] *= (params.softcap - logits[i]) * inverse * ((params.softcap + logits[i]) * inverse);
-      }
-    }
+    if (!kPlain && params.softcap != 0) apply_cap_slope(gradient, logits, params.softcap);
     return gradient;
   }
 };

@@ -3,8 +3,6 @@
 // scan_segments   a block of up to 256 threads streams up to 256 KB of one row, keeping a running maximum and sum
 // finish_tokens   a thread joins one token's segments; a block sums the losses of 1024 tokens
 // finish_batch    one block joins those sums, if there are several
-#include <cfloat>
-
 #include "kernels/common/launch.cuh"
 #include "kernels/cross_entropy/rows.cuh"
 
@@ -14,31 +12,10 @@ namespace {
 constexpr int kSegmentVectors = 16384;
 constexpr int kFinishThreads = 1024;
 
-struct Scan {
-  float largest, sum;  // sum of exp(logit - largest)
-  float spread;        // sum of class_weight * (logit - pivot), for label smoothing
+struct Scan : RunningSum {
+  float spread;  // sum of class_weight * (logit - pivot), for label smoothing
 
-  // Not -inf, so that logits of -inf give exp(-inf) and no NaN.
-  __device__ static Scan empty() { return {-FLT_MAX, 0, 0}; }
-
-  __device__ float sum_beneath(float top) const { return sum * fast_exp2((largest - top) * kLog2e); }
-
-  __device__ Scan operator+(const Scan& other) const {
-    const float top = fmaxf(largest, other.largest);
-    return {top, sum_beneath(top) + other.sum_beneath(top), spread + other.spread};
-  }
-
-  template <int kSize>
-  __device__ __forceinline__ void add(const Floats<kSize>& logits) {
-    float top = largest;
-#pragma unroll
-    for (const float logit : logits.values) top = fmaxf(top, logit);
-    sum = sum_beneath(top);
-    largest = top;
-    // Subtracting first keeps huge logits exact; one fused multiply-add would not.
-#pragma unroll
-    for (const float logit : logits.values) sum += fast_exp2((logit - top) * kLog2e);
-  }
+  __device__ Scan operator+(const Scan& other) const { return {joined(other), spread + other.spread}; }
 };
 
 struct alignas(16) Segment {
@@ -54,9 +31,6 @@ struct Totals {
   }
 };
 
-// Smoothing sums differences from the target's logit, so that a common offset costs no precision.
-__device__ __forceinline__ float pivot_of(float target_logit) { return isfinite(target_logit) ? target_logit : 0.f; }
-
 template <class T, bool kPlain>
 __global__ void __launch_bounds__(kMaxThreads)
     scan_segments(const Params params, const Segments segments, Segment* results) {
@@ -66,7 +40,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const T* row = row_start<T>(params.logits, token);
   const float target_logit = capped<kPlain>(params, Vector<T, 1>::load(row + target).unpack())[0];
 
-  Scan scan = Scan::empty();
+  Scan scan{RunningSum::empty(), 0};
   const auto add = [&]<int kSize>(int column, const Vector<T, kSize>& raw) {
     const Floats<kSize> logits = capped<kPlain>(params, raw.unpack());
     scan.add(logits);

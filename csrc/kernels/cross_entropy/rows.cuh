@@ -5,6 +5,7 @@
 #include <cassert>
 
 #include "kernels/common/integer.h"
+#include "kernels/common/logsumexp.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
 #include "kernels/cross_entropy/params.h"
@@ -68,13 +69,8 @@ __device__ __forceinline__ float weight_of_all_classes(const Params& params) {
 inline bool is_plain(const Params& params) { return params.softcap == 0 && params.label_smoothing == 0; }
 
 template <bool kPlain, int kSize>
-__device__ __forceinline__ Floats<kSize> capped(const Params& params, Floats<kSize> logits) {
-  if (!kPlain && params.softcap != 0) {
-    const float inverse = 1 / params.softcap;
-#pragma unroll
-    for (float& logit : logits.values) logit = params.softcap * tanhf(logit * inverse);
-  }
-  return logits;
+__device__ __forceinline__ Floats<kSize> capped(const Params& params, const Floats<kSize>& logits) {
+  return !kPlain && params.softcap != 0 ? softcapped(logits, params.softcap) : logits;
 }
 
 }  // namespace torchweld::cross_entropy

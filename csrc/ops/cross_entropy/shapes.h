@@ -3,11 +3,10 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include <cmath>
 #include <tuple>
 
-#include "ops/common/checks.h"
 #include "ops/common/dispatch.h"
+#include "ops/common/loss_checks.h"
 #include "ops/common/routing.h"
 
 namespace torchweld::cross_entropy {
@@ -41,12 +40,7 @@ struct Call {
       checks.floating("weight", *weight);
       checks.shape("weight", *weight, {input.sym_size(-1)}, "[classes]");
     }
-    checks.that(reduction == "mean" || reduction == "sum" || reduction == "none",
-                "reduction must be \"mean\", \"sum\" or \"none\", but got \"", reduction, "\"");
-    checks.that(label_smoothing >= 0 && label_smoothing <= 1, "label_smoothing must be in [0, 1], but got ",
-                label_smoothing);
-    checks.that(z_loss >= 0 && std::isfinite(z_loss), "z_loss must be finite and at least 0, but got ", z_loss);
-    checks.positive_or_none("softcap", softcap);
+    check_loss_options(checks, reduction, label_smoothing, z_loss, softcap);
     checks.that(!inplace_backward || at::has_internal_overlap(input) != at::MemOverlap::Yes,
                 "inplace_backward cannot overwrite an expanded input, whose elements share memory");
     return checks;
