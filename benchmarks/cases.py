@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchweld
 from benchmarks.harness import Case, Function, random
+from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from torchweld import reference
 
 
@@ -153,4 +154,15 @@ def group_norm() -> Iterator[Case]:
             )
 
 
-GROUPS = {group.__name__: group for group in (attention, gated_delta_rule, cross_entropy, group_norm)}
+GROUPS = {
+    group.__name__: group
+    for group in (
+        attention,
+        gated_delta_rule,
+        cross_entropy,
+        linear_cross_entropy,
+        linear_logprobs,
+        linear_jsd,
+        group_norm,
+    )
+}

@@ -9,6 +9,7 @@ from torchweld._ops.attention import attention, mla_attention, neighborhood_atte
 from torchweld._ops.cross_entropy import cross_entropy
 from torchweld._ops.gated_delta_rule import gated_delta_rule
 from torchweld._ops.group_norm import group_norm
+from torchweld._ops.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 
 __version__ = "0.1.0"
 
@@ -19,6 +20,9 @@ __all__ = [
     "cross_entropy",
     "gated_delta_rule",
     "group_norm",
+    "linear_cross_entropy",
+    "linear_jsd",
+    "linear_logprobs",
     "mla_attention",
     "neighborhood_attention",
     "nn",

@@ -14,12 +14,16 @@ def _typical_calls(device: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
         return torch.empty(shape, dtype=torch.bfloat16, device=device)
 
     head, wide_head, rope, gate = empty(1, 3, 1, 128), empty(1, 3, 1, 192), empty(1, 3, 1, 64), empty(1, 3, 1)
+    rows, target = empty(1, 8), torch.zeros(1, dtype=torch.long, device=device)
     return {
         "attention": ("192/128", (wide_head, wide_head, head)),
         "mla_attention": ("128+64/128", (head, rope, head, rope, head)),
         "neighborhood_attention": ("128", (head, head, head, 3)),
         "gated_delta_rule": ("128", (head, head, head, gate, gate)),
-        "cross_entropy": ("", (empty(1, 8), torch.zeros(1, dtype=torch.long, device=device))),
+        "cross_entropy": ("", (rows, target)),
+        "linear_cross_entropy": ("", (rows, rows, target)),
+        "linear_logprobs": ("", (rows, rows, target)),
+        "linear_jsd": ("", (rows, rows, rows, rows)),
         "group_norm": ("", (empty(1, 8, 8), 2)),
     }
 

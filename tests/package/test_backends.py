@@ -27,6 +27,7 @@ ROUTES = {
     "attention": ATTENTION,
     "gated_delta_rule": HOPPER_ONLY,
     "cross_entropy": ANY_MODERN_GPU,
+    "linear_loss": ANY_MODERN_GPU,
     "group_norm": ANY_MODERN_GPU,
 }
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.registry import attention, cross_entropy, gated_delta_rule, group_norm
+from tests.registry import attention, cross_entropy, gated_delta_rule, group_norm, linear_loss
 from tests.support.spec import case, targets
 
 SPECS = [
@@ -11,6 +11,9 @@ SPECS = [
     attention.NEIGHBORHOOD_SPEC,
     gated_delta_rule.SPEC,
     cross_entropy.SPEC,
+    linear_loss.SPEC,
+    linear_loss.LOGPROBS_SPEC,
+    linear_loss.JSD_SPEC,
     group_norm.SPEC,
 ]
 

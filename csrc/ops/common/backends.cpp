@@ -94,9 +94,10 @@ Backend select_by_name(const OpEntry& entry, const Problem& problem, const Targe
 
 bool leaves_speed_unused(const OpEntry& entry, const Problem& problem, int capability, Backend backend) {
   if (backend == Backend::kAten) return size_of(problem.dtype) <= 2;
-  // mma.sync reaches the full rate of the tensor cores everywhere else.
-  const bool is_matrix_op = !entry.autocast_operands.empty();
-  return backend == Backend::kSm80 && is_matrix_op && (capability / 10 == 9 || capability / 10 == 10);
+  // mma.sync reaches the full rate of the tensor cores everywhere else. A matrix op with no "sm90" multiplies in
+  // cuBLAS.
+  const bool uses_mma = !entry.autocast_operands.empty() && entry.kernels.front().backend == Backend::kSm90;
+  return backend == Backend::kSm80 && uses_mma && (capability / 10 == 9 || capability / 10 == 10);
 }
 
 std::string fallback_warning(const OpEntry& entry, const Selection& selection) {
@@ -134,6 +135,18 @@ const std::vector<OpEntry>& op_table() {
       {.name = "cross_entropy",
        .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
        .alternative = "torch.nn.functional.cross_entropy"},
+      {.name = "linear_cross_entropy",
+       .kernels = {{Backend::kSm80, unless_16_bit}},
+       .alternative = "torch.compile of the plain formula",
+       .autocast_operands = {"hidden", "weight", "bias"}},
+      {.name = "linear_logprobs",
+       .kernels = {{Backend::kSm80, unless_16_bit}},
+       .alternative = "torch.compile of the plain formula",
+       .autocast_operands = {"hidden", "weight", "bias"}},
+      {.name = "linear_jsd",
+       .kernels = {{Backend::kSm80, unless_16_bit}},
+       .alternative = "torch.compile of the plain formula",
+       .autocast_operands = {"hidden", "weight", "teacher_hidden", "teacher_weight"}},
       {.name = "group_norm",
        .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
        .alternative = "torch.nn.functional.group_norm"},

@@ -7,6 +7,7 @@ from torchweld.reference._attention import attention, mla_attention, neighborhoo
 from torchweld.reference._cross_entropy import cross_entropy
 from torchweld.reference._gated_delta_rule import chunked_gated_delta_rule, gated_delta_rule
 from torchweld.reference._group_norm import group_norm
+from torchweld.reference._linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 
 __all__ = [
     "attention",
@@ -14,6 +15,9 @@ __all__ = [
     "cross_entropy",
     "gated_delta_rule",
     "group_norm",
+    "linear_cross_entropy",
+    "linear_jsd",
+    "linear_logprobs",
     "mla_attention",
     "neighborhood_attention",
 ]

@@ -1,0 +1,63 @@
+// The kernels that work on a tile of logits between cuBLAS's products.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/arguments.h"
+#include "kernels/linear_loss/columns.h"
+
+namespace torchweld::linear_loss {
+
+// Each row is contiguous and starts on a 16-byte boundary.
+struct Matrix {
+  void* data;  // null if absent
+  int64_t row_stride;
+};
+
+// Each pointer starts at the tile's first token or class.
+struct TileParams {
+  Dtype dtype;  // 16-bit: of the gradient, and of a softmax's logits
+  int64_t tokens;
+  int classes;
+  int gradient_classes;  // the first ones; a scan may leave out all after a multiple of 8
+  Matrix logits;
+  Matrix gradient;  // may be `logits`
+  const bool* ignored;
+  const float* inverse_temperature;
+  const float* coefficients;  // as columns.h lists them; needed with `gradient`
+  float* statistics;          // likewise; a scan writes them
+};
+
+struct SoftmaxParams : TileParams {
+  int first_class;
+  const int64_t* target;          // in range
+  const float* bias;              // null: none
+  const float* class_weight;      // null: no smoothing
+  const float* class_weight_sum;  // over all classes; needed with `class_weight`
+  float softcap;                  // 0: none
+  bool with_entropy;
+  int shared_bytes;  // the most that one block can have
+};
+
+// Both models' logits are float32.
+struct DivergenceParams : TileParams {
+  Matrix teacher_logits;
+  float teacher_share, student_share;  // of the mixture
+};
+
+struct ScaleParams {
+  int64_t rows, columns;                  // a multiple of 8 columns
+  Dtype source_dtype, destination_dtype;  // the same, or float32 and 16-bit
+  Matrix source, destination;             // may be the same
+  const float* scale;
+  int64_t scale_stride;  // from row to row
+};
+
+// A scan takes all classes.
+cudaError_t launch_softmax_scan(const SoftmaxParams& params, cudaStream_t stream);
+cudaError_t launch_softmax_gradient(const SoftmaxParams& params, cudaStream_t stream);
+cudaError_t launch_divergence_scan(const DivergenceParams& params, cudaStream_t stream);
+cudaError_t launch_divergence_gradient(const DivergenceParams& params, cudaStream_t stream);
+cudaError_t launch_scale_rows(const ScaleParams& params, cudaStream_t stream);
+
+}  // namespace torchweld::linear_loss

@@ -1,0 +1,183 @@
+// The work on a tile from PyTorch's operators, a block of tokens at a time.
+#include "kernels/linear_loss/columns.h"
+#include "ops/common/blocks.h"
+#include "ops/linear_loss/tiles.h"
+
+namespace torchweld::linear_loss {
+namespace {
+
+// Some rows of a tile. What belongs to a token comes as a column, ready to broadcast.
+struct Block {
+  const Tile& tile;
+  Span rows;
+
+  const Call& call() const { return tile.batch.call; }
+  Tensor of_tokens(const Tensor& each) const { return rows.of(tile.tokens.of(each)).unsqueeze(1); }
+  Tensor statistic(int column) const { return of_tokens(tile.statistics.select(1, column)); }
+  Tensor coefficient(int column) const { return of_tokens(tile.coefficients.select(1, column)); }
+  Tensor wide_copy(const Tensor& logits) const { return copy_as(rows.of(logits), wide_dtype(logits)); }
+
+  // In place: from logits to their distance below `largest`, over the temperature.
+  const Tensor& shift(const Tensor& logits, const Tensor& largest) const {
+    logits.sub_(largest);
+    const bool tempered = call().temperature != 1 || is_given(call().token_temperature);
+    return tempered ? logits.mul_(of_tokens(tile.batch.inverse_temperature)) : logits;
+  }
+
+  void write_gradient(const Tensor& gradient) const {
+    gradient.masked_fill_(of_tokens(tile.batch.ignored), 0);
+    rows.of(tile.gradient).copy_(gradient.narrow(1, 0, tile.gradient.size(1)));
+  }
+};
+
+template <class Visit>
+void for_each_block_of(const Tile& tile, const Visit& visit) {
+  // A block has several wide temporaries, which together should stay small beside the budget.
+  constexpr int64_t kBudgetPerElement = 128, kFewestElements = int64_t{1} << 16;
+  const int64_t budget = tile.batch.call.memory_budget.value_or(std::numeric_limits<int64_t>::max());
+  const int64_t affordable = std::max(kFewestElements, budget / kBudgetPerElement) / tile.classes.count;
+  for_each_block(tile.tokens.count, std::clamp<int64_t>(affordable, 1, items_per_block(tile.classes.count)),
+                 [&](int64_t first, int64_t count) { visit(Block{tile, {first, count}}); });
+}
+
+// Keeps -inf out of a product with a probability of 0.
+Tensor finite_below(const Tensor& shifted) { return shifted.clamp_min(std::numeric_limits<float>::lowest()); }
+
+Tensor capped_logits(const Block& block) {
+  const Tensor logits = block.wide_copy(block.tile.logits);
+  if (block.tile.batch.bias.defined()) logits.add_(block.tile.classes.of(block.tile.batch.bias));
+  const std::optional<double> cap = block.call().softcap;
+  return cap ? logits.div_(*cap).tanh_().mul_(*cap) : logits;
+}
+
+void scan_softmax(const Block& block) {
+  const Batch& batch = block.tile.batch;
+  const Tensor logits = capped_logits(block);
+  const Tensor& shifted = block.shift(logits, block.statistic(kLargest).copy_(logits.amax(1, true)));
+  block.statistic(kPicked).copy_(shifted.gather(1, block.of_tokens(batch.target)));
+  const Tensor moment = block.statistic(kMoment).zero_();
+  if (batch.call.label_smoothing > 0) moment.copy_((shifted * batch.class_weight).sum(1, true));
+  const Tensor factors = batch.call.return_entropy ? finite_below(shifted) : Tensor();
+  const Tensor& terms = shifted.exp_();
+  const Tensor sum = terms.sum(1, true);
+  if (batch.call.return_entropy) moment.copy_(factors.mul_(terms).sum(1, true).div_(sum));
+  block.statistic(kLogSum).copy_(sum.log());
+}
+
+void differentiate_softmax(const Block& block) {
+  const Batch& batch = block.tile.batch;
+  const Call& call = batch.call;
+  const Tensor logits = capped_logits(block);
+  const Tensor cap_slope = call.softcap ? (logits / *call.softcap).square_().neg_().add_(1) : Tensor();
+  // A logit that was computed again may have rounded the other way.
+  const Tensor& shifted = block.shift(logits, block.statistic(kLargest)).clamp_max_(0);
+
+  Tensor of_softmax = block.coefficient(kOfTarget);
+  if (call.label_smoothing > 0) of_softmax = of_softmax + block.coefficient(kOfClass) * batch.class_weight_sum;
+  if (call.z_loss > 0) {
+    of_softmax = of_softmax + block.coefficient(kOfLogsumexp) * (block.statistic(kLargest) + block.statistic(kLogSum));
+  }
+  if (call.return_entropy) {
+    const Tensor of_entropy = block.coefficient(kOfEntropy);
+    of_softmax = (shifted - block.statistic(kMoment)).clamp_min_(kNegligibleLog).mul_(-of_entropy).add_(of_softmax);
+  }
+  const Tensor& gradient = shifted.sub_(block.statistic(kLogSum)).exp_().mul_(of_softmax);
+
+  const Tensor column = block.of_tokens(batch.target) - block.tile.classes.first;
+  const Tensor nearest = column.clamp(0, block.tile.classes.count - 1);
+  gradient.scatter_add_(1, nearest, at::where(column == nearest, -block.coefficient(kOfTarget), 0));
+  if (call.label_smoothing > 0) {
+    gradient.addcmul_(block.coefficient(kOfClass), block.tile.classes.of(batch.class_weight), -1);
+  }
+  block.write_gradient(call.softcap ? gradient.mul_(cap_slope) : gradient);
+}
+
+void scan_distribution(const Block& block, const Tensor& tile_logits, int largest, int log_sum) {
+  const Tensor logits = block.wide_copy(tile_logits);
+  block.shift(logits, block.statistic(largest).copy_(logits.amax(1, true)));
+  block.statistic(log_sum).copy_(logits.exp_().sum(1, true).log_());
+}
+
+// For each class: the student's probability, and the terms that columns.h defines.
+struct Comparison {
+  Tensor student, divergence, pull;
+
+  explicit Comparison(const Block& block) {
+    const auto probability = [&](const Tensor& logits, int largest, int log_sum) {
+      return block.shift(block.wide_copy(logits), block.statistic(largest)).sub_(block.statistic(log_sum)).exp_();
+    };
+    const auto difference = [&](int ours, int theirs) { return block.statistic(ours) - block.statistic(theirs); };
+    const Tile& tile = block.tile;
+    const double beta = block.call().beta;
+    student = probability(tile.logits, kLargest, kLogSum);
+    const Tensor teacher = probability(tile.teacher_logits, kTeacherLargest, kTeacherLogSum);
+    const Tensor log_ratio = block
+                                 .shift(block.rows.of(tile.logits) - block.rows.of(tile.teacher_logits),
+                                        difference(kLargest, kTeacherLargest))
+                                 .sub_(difference(kLogSum, kTeacherLogSum));
+    const Tensor student_leads = log_ratio > 0, shortfall = log_ratio.abs().neg_().expm1_();
+
+    if (beta == 0 || beta == 1) {
+      const Tensor surplus = at::where(student_leads, -student, teacher).mul_(shortfall);  // student - teacher
+      pull = beta == 0 ? surplus : student * log_ratio;
+      divergence = beta == 0 ? surplus - teacher * log_ratio : pull - surplus;
+      return;
+    }
+    // A share may round to 1.
+    const double above_minus_one =
+        shortfall.scalar_type() == at::kDouble ? std::nextafter(-1.0, 0.0) : std::nextafter(-1.f, 0.f);
+    const Tensor leader_over_mixture =
+        at::where(student_leads, shortfall * beta, shortfall * (1 - beta)).clamp_min_(above_minus_one).log1p_().neg_();
+    pull = log_ratio.clamp_max(0).add_(leader_over_mixture).mul_(student).mul_(1 - beta);
+    divergence = leader_over_mixture.sub_(log_ratio.clamp_min(0)).mul_(teacher).mul_(beta).add_(pull);
+  }
+
+  void write_gradient(const Block& block) const {
+    block.write_gradient(pull.addcmul_(student, block.statistic(kPull), -1).mul_(block.coefficient(kOfTarget)));
+  }
+};
+
+void scan(const Tile& tile) {
+  for_each_block_of(tile, [&](const Block& block) {
+    if (tile.batch.call.has_teacher()) {
+      scan_distribution(block, tile.logits, kLargest, kLogSum);
+      scan_distribution(block, tile.teacher_logits, kTeacherLargest, kTeacherLogSum);
+      const Comparison comparison(block);
+      block.statistic(kDivergence).copy_(comparison.divergence.sum(1, true));
+      block.statistic(kPull).copy_(comparison.pull.sum(1, true));
+      if (tile.gradient.defined()) comparison.write_gradient(block);
+    } else {
+      scan_softmax(block);
+      if (tile.gradient.defined()) differentiate_softmax(block);
+    }
+  });
+  tile.tokens.of(tile.statistics).masked_fill_(tile.tokens.of(tile.batch.ignored).unsqueeze(1), 0);
+}
+
+void differentiate(const Tile& tile) {
+  for_each_block_of(tile, [&](const Block& block) {
+    tile.batch.call.has_teacher() ? Comparison(block).write_gradient(block) : differentiate_softmax(block);
+  });
+}
+
+void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& scale) {
+  const Tensor factors = scale.expand({source.size(0)}).unsqueeze(1);
+  for_each_block(source.size(0), items_per_block(4 * source.size(1)), [&](int64_t first, int64_t count) {
+    const Span rows{first, count};
+    rows.of(destination).copy_((rows.of(source) * rows.of(factors)).masked_fill_(rows.of(factors) == 0, 0));
+  });
+}
+
+Results aten_forward(const Call& call) { return run_forward(call, kAtenWork); }
+Gradients aten_backward(const BackwardCall& call) { return run_backward(call, kAtenWork); }
+
+}  // namespace
+
+const TileWork kAtenWork{scan, differentiate, scale_rows, /*has_widening_products=*/false};
+
+TORCH_LIBRARY_IMPL(torchweld, CompositeExplicitAutograd, library) {
+  Forward::implement<portable_forward<Call, aten_forward>>(library, "_linear_loss_fwd");
+  Backward::implement<aten_backward>(library, "_linear_loss_bwd");
+}
+
+}  // namespace torchweld::linear_loss

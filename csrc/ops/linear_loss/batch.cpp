@@ -1,0 +1,153 @@
+#include "ops/linear_loss/batch.h"
+
+#include "kernels/linear_loss/columns.h"
+
+namespace torchweld::linear_loss {
+namespace {
+
+// Copies once what every product would otherwise copy.
+Tensor for_blas(const Tensor& matrix) {
+  const auto runs_along = [&](int axis) {
+    return matrix.stride(axis) == 1 && matrix.stride(1 - axis) >= matrix.size(axis);
+  };
+  return runs_along(1) || runs_along(0) ? matrix : matrix.contiguous();
+}
+
+Tensor wide_or_undefined(const Call& call, const OptionalTensor& tensor) {
+  return is_given(tensor) ? tensor->to(call.wide()).contiguous() : Tensor();
+}
+
+void require(const Call& call, const Tensor& holds, const std::string& message) {
+  at::_assert_async(holds.all(), c10::str(call.op, ": ", message));
+}
+
+}  // namespace
+
+Batch::Batch(const Call& call)
+    : call(call),
+      weight(for_blas(call.weight)),
+      bias(wide_or_undefined(call, call.bias)),
+      class_weight(wide_or_undefined(call, call.class_weight)) {
+  const int64_t all_tokens = call.tokens().expect_int();
+  const Tensor given = is_given(call.target) ? call.target->reshape({all_tokens}).to(at::kLong) : Tensor();
+  ignored =
+      given.defined() ? given == call.ignore_index : at::zeros({all_tokens}, call.hidden.options().dtype(at::kBool));
+  if (call.skip_ignored && given.defined()) {
+    const Tensor counted = ignored.logical_not().nonzero().squeeze(1);
+    if (counted.numel() < all_tokens) positions_ = counted;
+  }
+  ignored = select(ignored).contiguous();
+
+  const auto as_matrix = [&](const Tensor& states) {
+    return for_blas(select(states.reshape({all_tokens, states.size(-1)})));
+  };
+  hidden = as_matrix(call.hidden);
+  if (call.has_teacher()) {
+    teacher_hidden = as_matrix(*call.teacher_hidden);
+    teacher_weight = for_blas(*call.teacher_weight);
+  } else {
+    const Tensor unchecked = select(given).masked_fill(ignored, 0);
+    target = unchecked.clamp(0, classes() - 1).contiguous();
+    require(call, target == unchecked, c10::str("each target must be in [0, ", classes(), ") or equal ignore_index"));
+  }
+
+  inverse_temperature = at::full({tokens()}, 1 / call.temperature, call.wide());
+  if (is_given(call.token_temperature)) {
+    const Tensor temperature = select(call.token_temperature->reshape({all_tokens})).masked_fill(ignored, 1);
+    require(call, (temperature > 0).logical_and_(temperature.isfinite()),
+            "each counted token's temperature must be positive and finite");
+    inverse_temperature.div_(temperature);
+  }
+
+  if (call.label_smoothing > 0) {
+    if (!class_weight.defined()) class_weight = at::ones({classes()}, call.wide());
+    class_weight_sum = class_weight.sum();
+  }
+  if (call.reduction == "mean") {
+    z_divisor_ = class_divisor_ = ignored.logical_not().sum(wide_dtype(hidden)).clamp_min_(1);
+    if (is_given(call.class_weight)) class_divisor_ = weight_of_targets().sum().masked_fill_(ignored.all(), 1);
+  }
+}
+
+Tensor Batch::select(const Tensor& of_each_token) const {
+  return positions_.defined() ? of_each_token.index_select(0, positions_) : of_each_token;
+}
+
+Tensor Batch::spread(const Tensor& rows) const {
+  if (!positions_.defined()) return rows;
+  std::vector<int64_t> shape = rows.sizes().vec();
+  shape[0] = call.tokens().expect_int();
+  return rows.new_zeros(shape).index_copy_(0, positions_, rows);
+}
+
+Tensor Batch::zero_where_ignored(const Tensor& scalar_or_each) const { return at::where(ignored, 0, scalar_or_each); }
+
+Tensor Batch::weight_of_targets() const { return zero_where_ignored(class_weight.index_select(0, target)); }
+
+// An ignored token's statistics are zeros, and so are its results.
+void Batch::write_results(const Tensor& statistics, const Tensor& out, const Tensor& entropy) const {
+  const auto column = [&](int index) { return statistics.select(1, index); };
+  const auto write_each = [&](const Tensor& result, const Tensor& values) { result.view(-1).copy_(spread(values)); };
+  if (call.op == kLogprobs) {
+    write_each(out, column(kPicked) - column(kLogSum));
+    if (call.return_entropy) write_each(entropy, column(kLogSum) - column(kMoment));
+    return;
+  }
+
+  Tensor term = call.has_teacher() ? column(kDivergence) : column(kLogSum) - column(kPicked);
+  if (is_given(call.class_weight)) term = term * weight_of_targets();
+  if (call.label_smoothing > 0) {
+    const Tensor of_all_classes = column(kLogSum) * class_weight_sum - column(kMoment);
+    term = (term * (1 - call.label_smoothing)).add_(of_all_classes, call.label_smoothing / classes());
+  }
+  if (call.z_loss > 0) {
+    const Tensor z_term = (column(kLargest) + column(kLogSum)).square_();
+    term = term.add(call.reduction == "mean" ? z_term.mul_(class_divisor_ / z_divisor_) : z_term, call.z_loss);
+  }
+  if (call.reduction == "none") return write_each(out, term);
+  out.copy_(call.reduction == "mean" ? term.sum().div_(class_divisor_) : term.sum());
+}
+
+Tensor Batch::upstream(const OptionalTensor& grad_out) const {
+  if (!is_given(grad_out)) return at::zeros({}, call.wide());
+  if (call.reduction == "none") return select(grad_out->reshape(-1));
+  return call.reduction == "mean" ? *grad_out / class_divisor_ : *grad_out;
+}
+
+Tensor Batch::unit_values() const {
+  const Tensor values = at::zeros({tokens(), kCoefficients}, call.wide());
+  const Tensor of_target = values.select(1, kOfTarget);
+  of_target.add_(inverse_temperature, call.op == kLogprobs ? -1 : 1 - call.label_smoothing);
+  if (is_given(call.class_weight)) of_target.mul_(weight_of_targets());
+  if (call.label_smoothing > 0) values.select(1, kOfClass).fill_(call.label_smoothing / classes());
+  if (call.z_loss > 0) {
+    const Tensor of_logsumexp = values.select(1, kOfLogsumexp).fill_(2 * call.z_loss);
+    if (call.reduction == "mean") of_logsumexp.mul_(class_divisor_ / z_divisor_);
+  }
+  return values;
+}
+
+Coefficients Batch::unit_coefficients() const { return fitted_to_dtype(unit_values()); }
+
+Coefficients Batch::coefficients(const BackwardCall& backward) const {
+  const Tensor values = unit_values().mul_(zero_where_ignored(upstream(backward.grad_out)).unsqueeze(1));
+  if (call.return_entropy && is_given(backward.grad_entropy)) {
+    values.select(1, kOfEntropy).copy_(zero_where_ignored(upstream(backward.grad_entropy)) * inverse_temperature);
+  }
+  return fitted_to_dtype(values);
+}
+
+Coefficients Batch::fitted_to_dtype(const Tensor& values) const {
+  if (hidden.scalar_type() != at::kHalf) return {values, at::ones({}, call.wide())};
+  // The gradient may pass `bound` sixteenfold. That covers a logsumexp of 65504, and any entropy.
+  constexpr double kMagnified = 4096, kLargeLogsumexp = 4096, kLargeLogRatio = 64, kLeastBound = 1e-30;
+  const Tensor sizes = values.abs();
+  sizes.select(1, kOfLogsumexp).mul_(kLargeLogsumexp);
+  if (call.label_smoothing > 0) sizes.select(1, kOfClass).mul_(class_weight.abs().sum());
+  if (call.has_teacher() && call.beta > 0) sizes.mul_(kLargeLogRatio);
+  const Tensor bound = sizes.sum(1).max().clamp_min_(kLeastBound);
+  const Tensor attenuation = bound / kMagnified;
+  return {values.div_(attenuation), attenuation};
+}
+
+}  // namespace torchweld::linear_loss

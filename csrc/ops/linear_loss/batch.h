@@ -1,0 +1,50 @@
+// A call's tokens in one flat list, and all the arithmetic that is done once for each of them.
+#pragma once
+
+#include "ops/linear_loss/shapes.h"
+
+namespace torchweld::linear_loss {
+
+// What each token's gradient is made from, in the columns of kernels/linear_loss/columns.h.
+struct Coefficients {
+  Tensor values;
+  // In float16, `values` are magnified so that small probabilities survive, and this scalar undoes it. Else it is 1.
+  Tensor attenuation;
+};
+
+// Under `skip_ignored` it has only the counted tokens.
+class Batch {
+ public:
+  explicit Batch(const Call& call);
+
+  int64_t tokens() const { return hidden.size(0); }
+  int64_t classes() const { return weight.size(0); }
+
+  // Spreads one row for each of these tokens over the call's tokens, with zeros between.
+  Tensor spread(const Tensor& rows) const;
+
+  void write_results(const Tensor& statistics, const Tensor& out, const Tensor& entropy) const;
+
+  // The factor that all tokens share, or each token's: the upstream gradient, over the divisor of a mean.
+  Tensor upstream(const OptionalTensor& grad_out) const;
+  Tensor zero_where_ignored(const Tensor& scalar_or_each) const;
+
+  Coefficients unit_coefficients() const;
+  Coefficients coefficients(const BackwardCall& backward) const;
+
+  const Call& call;
+  Tensor hidden, weight, teacher_hidden, teacher_weight;  // matrices that BLAS reads in place
+  Tensor bias, class_weight, class_weight_sum;            // wide and contiguous, or undefined
+  Tensor ignored, target, inverse_temperature;            // for each token; `target` is int64, and 0 if ignored
+
+ private:
+  Tensor select(const Tensor& of_each_token) const;
+  Tensor weight_of_targets() const;
+  Tensor unit_values() const;
+  Coefficients fitted_to_dtype(const Tensor& values) const;
+
+  Tensor positions_;                  // among the call's tokens; undefined if these are all of them
+  Tensor class_divisor_, z_divisor_;  // of a mean
+};
+
+}  // namespace torchweld::linear_loss

@@ -1,0 +1,92 @@
+// The linear losses on CUDA tensors: routing, and the launches for a tile.
+#include "ops/common/cuda.h"
+#include "kernels/linear_loss/params.h"
+#include "ops/linear_loss/tiles.h"
+
+namespace torchweld::linear_loss {
+namespace {
+
+Matrix matrix_of(const Tensor& tensor) {
+  return tensor.defined() ? Matrix{tensor.data_ptr(), tensor.stride(0)} : Matrix{};
+}
+
+TileParams tile_params(const Tile& tile) {
+  return {.dtype = dtype_of(tile.batch.hidden),
+          .tokens = tile.tokens.count,
+          .classes = static_cast<int>(tile.classes.count),
+          .gradient_classes = tile.gradient.defined() ? static_cast<int>(tile.gradient.size(1)) : 0,
+          .logits = matrix_of(tile.logits),
+          .gradient = matrix_of(tile.gradient),
+          .ignored = tile.tokens.of(tile.batch.ignored).const_data_ptr<bool>(),
+          .inverse_temperature = floats_or_null(tile.tokens.of(tile.batch.inverse_temperature)),
+          .coefficients = floats_or_null(tile.tokens.of(tile.coefficients)),
+          .statistics = floats_or_null(tile.tokens.of(tile.statistics))};
+}
+
+SoftmaxParams softmax_params(const Tile& tile, const Gpu& gpu) {
+  const Batch& batch = tile.batch;
+  return {tile_params(tile),
+          /*first_class=*/static_cast<int>(tile.classes.first),
+          tile.tokens.of(batch.target).const_data_ptr<int64_t>(),
+          floats_or_null(tile.classes.of(batch.bias)),
+          batch.call.label_smoothing > 0 ? floats_or_null(tile.classes.of(batch.class_weight)) : nullptr,
+          floats_or_null(batch.class_weight_sum),
+          static_cast<float>(batch.call.softcap.value_or(0)),
+          batch.call.return_entropy,
+          gpu.shared_bytes};
+}
+
+template <auto kLaunchSoftmax, auto kLaunchDivergence>
+void launch_for_tile(const Tile& tile) {
+  const CudaScope cuda(tile.logits);
+  if (!tile.batch.call.has_teacher()) return cuda.launch(kLaunchSoftmax, softmax_params(tile, cuda.gpu()));
+  const double beta = tile.batch.call.beta;
+  cuda.launch(kLaunchDivergence, {tile_params(tile), matrix_of(tile.teacher_logits), static_cast<float>(beta),
+                                  static_cast<float>(1 - beta)});
+}
+
+void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& scale) {
+  const auto in_vectors = [](const Tensor& matrix) {
+    return is_aligned(matrix) && matrix.stride(1) == 1 && matrix.stride(0) % 8 == 0 && matrix.size(1) % 8 == 0;
+  };
+  if (!in_vectors(destination) || !in_vectors(source)) return kAtenWork.scale_rows(destination, source, scale);
+  CudaScope(source).launch(launch_scale_rows, {.rows = source.size(0),
+                                               .columns = source.size(1),
+                                               .source_dtype = dtype_of(source),
+                                               .destination_dtype = dtype_of(destination),
+                                               .source = matrix_of(source),
+                                               .destination = matrix_of(destination),
+                                               .scale = scale.const_data_ptr<float>(),
+                                               .scale_stride = scale.dim() == 0 ? 0 : scale.stride(0)});
+}
+
+TileWork work_for(Backend backend, const Call& call, const Gpu& gpu) {
+  if (backend != Backend::kAten) {
+    return {launch_for_tile<launch_softmax_scan, launch_divergence_scan>,
+            launch_for_tile<launch_softmax_gradient, launch_divergence_gradient>, scale_rows, true};
+  }
+  TileWork work = kAtenWork;
+  work.has_widening_products = gpu.capability >= 80 || call.hidden.scalar_type() == at::kHalf;
+  return work;
+}
+
+Results cuda_forward(const Call& call) {
+  const CudaScope cuda(call.hidden);
+  return run_forward(call, work_for(route(call.problem(), cuda.gpu().capability, call.backend), call, cuda.gpu()));
+}
+
+Gradients cuda_backward(const BackwardCall& backward) {
+  const Call& call = backward.forward;
+  const CudaScope cuda(call.hidden);
+  const Backend backend = route_quietly(call.problem(), cuda.gpu().capability, call.backend);
+  return run_backward(backward, work_for(backend, call, cuda.gpu()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  Forward::implement<cuda_forward>(library, "_linear_loss_fwd");
+  Backward::implement<cuda_backward>(library, "_linear_loss_bwd");
+}
+
+}  // namespace torchweld::linear_loss

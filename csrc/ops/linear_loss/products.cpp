@@ -1,0 +1,106 @@
+#include "ops/linear_loss/products.h"
+
+#include "ops/common/blocks.h"
+
+namespace torchweld::linear_loss {
+namespace {
+
+// An odd size would put a whole product on slow, unaligned kernels, so the last few classes get their own.
+template <class Visit>
+void for_aligned_part_and_rest(int64_t classes, const Visit& visit) {
+  const int64_t aligned = classes / 8 * 8;
+  if (aligned > 0) visit(Span{0, aligned});
+  if (aligned < classes) visit(Span{aligned, classes - aligned});
+}
+
+void add_widened_blocks(const Tensor& sum, const Tensor& left, const Tensor& right) {
+  constexpr int64_t kSide = 1024;
+  for_each_block(left.size(1), kSide, [&](int64_t first_term, int64_t terms) {
+    for_each_block(right.size(1), kSide, [&](int64_t first_column, int64_t columns) {
+      const Tensor wide_right = right.narrow(0, first_term, terms).narrow(1, first_column, columns).to(sum.dtype());
+      for_each_block(left.size(0), kSide, [&](int64_t first_row, int64_t rows) {
+        const Tensor wide_left = left.narrow(0, first_row, rows).narrow(1, first_term, terms).to(sum.dtype());
+        sum.narrow(0, first_row, rows).narrow(1, first_column, columns).addmm_(wide_left, wide_right);
+      });
+    });
+  });
+}
+
+Tensor empty_wide_like(const Tensor& tensor) {
+  return at::empty(tensor.sizes(), tensor.options().dtype(wide_dtype(tensor)));
+}
+
+}  // namespace
+
+void Products::multiply(Tensor result, const Tensor& left, const Tensor& right, bool replace) const {
+  if (result.numel() == 0) return;
+  if (result.scalar_type() == left.scalar_type()) {
+    replace ? at::mm_out(result, left, right) : at::addmm_out(result, result, left, right);
+  } else if (work_.has_widening_products && left.size(1) > 0) {
+    replace ? at::mm_out(result, left, right, at::kFloat) : at::addmm_out(result, result, left, right, at::kFloat);
+  } else {
+    add_widened_blocks(replace ? result.zero_() : result, left, right);
+  }
+}
+
+void Products::write_logits(const Tensor& logits, const Tensor& hidden, const Tensor& weight) const {
+  for_aligned_part_and_rest(weight.size(0),
+                            [&](Span part) { multiply(part.of(logits, 1), hidden, part.of(weight).t(), true); });
+}
+
+void Products::add_for_hidden(const Tensor& sum, const Tensor& gradient, const Tensor& weight, bool first) const {
+  for_aligned_part_and_rest(weight.size(0), [&](Span part) {
+    multiply(sum, part.of(gradient, 1), part.of(weight), first && part.first == 0);
+  });
+}
+
+void Products::add_for_weight(const Tensor& sum, const Tensor& gradient, const Tensor& hidden, bool first) const {
+  for_aligned_part_and_rest(gradient.size(1),
+                            [&](Span part) { multiply(part.of(sum), part.of(gradient, 1).t(), hidden, first); });
+}
+
+void Products::add_for_bias(const Tensor& sum, const Tensor& gradient, const Tensor& token_weights, bool first) const {
+  const Tensor row = token_weights.to(gradient.dtype()).unsqueeze(0);
+  for_aligned_part_and_rest(gradient.size(1),
+                            [&](Span part) { multiply(part.of(sum).unsqueeze(0), row, part.of(gradient, 1), first); });
+}
+
+void Products::write_for_hidden(const Tensor& result, const Tensor& gradient, const Tensor& weight,
+                                const Tensor& scale) const {
+  const Tensor sum = result.scalar_type() == wide_dtype(result) ? result : empty_wide_like(result);
+  add_for_hidden(sum, gradient, weight, true);
+  work_.scale_rows(result, sum, scale);
+}
+
+void Products::write_for_weight(const Tensor& result, const Tensor& gradient, const Tensor& hidden,
+                                const Tensor& scale) const {
+  // PyTorch lets cuBLAS split a long sum and join the parts in the result's dtype. It does so only for a result too
+  // small to fill the GPU.
+  constexpr int64_t kFillsAnyGpu = int64_t{1} << 23;
+  const bool rounds_once = result.scalar_type() == at::kBFloat16 && result.numel() >= kFillsAnyGpu;
+  if (result.scalar_type() == wide_dtype(result) || (rounds_once && work_.has_widening_products)) {
+    return add_for_weight(result, gradient, hidden, true);
+  }
+  const int64_t block_classes = std::max<int64_t>(1, kFillsAnyGpu / 64 / std::max<int64_t>(1, result.size(1))) * 128;
+  for_each_block(result.size(0), block_classes, [&](int64_t first, int64_t count) {
+    const Span block{first, count};
+    const Tensor sum = empty_wide_like(block.of(result));
+    add_for_weight(sum, block.of(gradient, 1), hidden, true);
+    work_.scale_rows(block.of(result), sum, scale);
+  });
+}
+
+void Products::write_for_bias(const Tensor& result, const Tensor& gradient, const Tensor& token_weights,
+                              const Tensor& scale) const {
+  const Tensor sum = empty_wide_like(result);
+  add_for_bias(sum, gradient, token_weights, true);
+  result.copy_(sum.mul_(scale));
+}
+
+Tensor Products::scaled_rows(const Tensor& source, const Tensor& scale) const {
+  const Tensor scaled = at::empty(source.sizes(), source.options());
+  work_.scale_rows(scaled, source, scale);
+  return scaled;
+}
+
+}  // namespace torchweld::linear_loss

@@ -1,0 +1,33 @@
+// The matrix products round a tile. `gradient` is that of a tile's logits, [tokens, classes].
+#pragma once
+
+#include "ops/linear_loss/tiles.h"
+
+namespace torchweld::linear_loss {
+
+class Products {
+ public:
+  explicit Products(const TileWork& work) : work_(work) {}
+
+  void write_logits(const Tensor& logits, const Tensor& hidden, const Tensor& weight) const;
+
+  // Each adds to a wide `sum`, or replaces it if `first`.
+  void add_for_hidden(const Tensor& sum, const Tensor& gradient, const Tensor& weight, bool first) const;
+  void add_for_weight(const Tensor& sum, const Tensor& gradient, const Tensor& hidden, bool first) const;
+  void add_for_bias(const Tensor& sum, const Tensor& gradient, const Tensor& token_weights, bool first) const;
+
+  // Each rounds a whole product once, after scaling it. For the weight, `scale` must be 1 unless it is float16.
+  void write_for_hidden(const Tensor& result, const Tensor& gradient, const Tensor& weight, const Tensor& scale) const;
+  void write_for_weight(const Tensor& result, const Tensor& gradient, const Tensor& hidden, const Tensor& scale) const;
+  void write_for_bias(const Tensor& result, const Tensor& gradient, const Tensor& token_weights,
+                      const Tensor& scale) const;
+
+  Tensor scaled_rows(const Tensor& source, const Tensor& scale) const;
+
+ private:
+  void multiply(Tensor result, const Tensor& left, const Tensor& right, bool replace) const;
+
+  const TileWork& work_;
+};
+
+}  // namespace torchweld::linear_loss

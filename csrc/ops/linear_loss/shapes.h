@@ -1,0 +1,83 @@
+// The arguments that linear_cross_entropy, linear_logprobs and linear_jsd share, their checks, and their results.
+#pragma once
+
+#include <tuple>
+
+#include "ops/common/checks.h"
+#include "ops/common/dispatch.h"
+#include "ops/common/routing.h"
+
+namespace torchweld::linear_loss {
+
+constexpr std::string_view kCrossEntropy = "linear_cross_entropy", kLogprobs = "linear_logprobs", kJsd = "linear_jsd";
+
+// The bits of `Call::wanted`.
+enum Wanted : int64_t { kHidden = 1, kWeight = 2, kBias = 4 };
+
+// The loss or log-probabilities; the entropy, or no elements; each token's statistics, which
+// kernels/linear_loss/columns.h lists; the bytes that the `Plan` carries to backward.
+using Results = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// Of hidden, weight and bias. One that is not wanted has no elements.
+using Gradients = std::tuple<Tensor, Tensor, Tensor>;
+
+struct Call {
+  const Tensor& hidden;
+  const Tensor& weight;
+  const OptionalTensor& bias;
+  const OptionalTensor& target;
+  const OptionalTensor& class_weight;
+  const OptionalTensor& token_temperature;  // multiplies `temperature`
+  const OptionalTensor& teacher_hidden;
+  const OptionalTensor& teacher_weight;
+  std::string_view op;
+  int64_t ignore_index;
+  std::string_view reduction;
+  double label_smoothing;
+  double z_loss;
+  std::optional<double> softcap;
+  double temperature;
+  double beta;
+  bool return_entropy;
+  std::optional<int64_t> memory_budget;
+  bool skip_ignored;
+  int64_t wanted;
+  std::string_view backend;
+
+  bool has_teacher() const { return op == kJsd; }
+  bool wants(int64_t gradients) const { return (wanted & gradients) != 0; }
+  at::TensorOptions wide() const { return hidden.options().dtype(wide_dtype(hidden)); }
+
+  c10::SymIntArrayRef token_shape() const { return hidden.sym_sizes().slice(0, hidden.dim() - 1); }
+  c10::SymIntArrayRef loss_shape() const { return reduction == "none" ? token_shape() : c10::SymIntArrayRef(); }
+  c10::SymInt tokens() const;
+
+  Checks check() const;
+  Problem problem() const {
+    return {.op = op, .dtype = dtype_of(hidden), .longest_axis = std::max(weight.size(0), weight.size(1))};
+  }
+  Results allocate() const;
+  Tensor allocate_gradient(Wanted which) const;
+};
+
+struct BackwardCall {
+  const OptionalTensor& grad_out;
+  const OptionalTensor& grad_entropy;
+  const Tensor& statistics;
+  const Tensor& carried;
+  Call forward;
+
+  void check() const;
+  Gradients allocate() const {
+    return {forward.allocate_gradient(kHidden), forward.allocate_gradient(kWeight), forward.allocate_gradient(kBias)};
+  }
+};
+
+using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&,
+                          const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+                          std::string_view, int64_t, std::string_view, double, double, std::optional<double>, double,
+                          double, bool, std::optional<int64_t>, bool, int64_t, std::string_view>;
+using Backward = Forward::Backward<BackwardCall, Gradients, const OptionalTensor&, const OptionalTensor&, const Tensor&,
+                                   const Tensor&>;
+
+}  // namespace torchweld::linear_loss

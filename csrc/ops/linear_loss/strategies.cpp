@@ -1,0 +1,227 @@
+// The walks over chunks and slabs that plan.h describes, for every loss and backend.
+#include "ops/common/blocks.h"
+#include "ops/linear_loss/plan.h"
+#include "ops/linear_loss/products.h"
+
+namespace torchweld::linear_loss {
+namespace {
+
+template <class Visit>
+void for_each_span(int64_t count, int64_t size, const Visit& visit) {
+  for_each_block(count, size, [&](int64_t first, int64_t length) { visit(Span{first, length}); });
+}
+
+// What the walks share.
+struct Walk {
+  const Call& call;
+  const TileWork& work;
+  const Plan plan{call};
+  const Batch batch{call};
+  const Products products{work};
+
+  Span all_tokens() const { return {0, batch.tokens()}; }
+  Span all_classes() const { return {0, batch.classes()}; }
+
+  Tensor narrow_buffer(int64_t rows, int64_t row_stride) const {
+    return at::empty({rows, row_stride}, call.hidden.options());
+  }
+
+  // A tile whose logits are computed into `room`. With a teacher, both get wide buffers, and `room` is not touched.
+  Tile compute(Span tokens, Span classes, const Tensor& room, const Tensor& statistics,
+               const Tensor& coefficients) const {
+    Tile tile{batch, tokens, classes, statistics, coefficients, room};
+    if (call.has_teacher()) {
+      const int64_t row_stride = (classes.count + 7) / 8 * 8;
+      const Tensor both = at::empty({2, tokens.count, row_stride}, call.wide()).narrow(2, 0, classes.count);
+      tile.logits = both[0];
+      tile.teacher_logits = both[1];
+      products.write_logits(tile.teacher_logits, tokens.of(batch.teacher_hidden), classes.of(batch.teacher_weight));
+    }
+    products.write_logits(tile.logits, tokens.of(batch.hidden), classes.of(batch.weight));
+    return tile;
+  }
+
+  // A product with an ignored token's zero gradient must not bring in the NaN that its hidden state may hold.
+  Tensor hidden_times(Span tokens, const Tensor& each) const {
+    return products.scaled_rows(tokens.of(batch.hidden), tokens.of(each));
+  }
+  Tensor one_where_counted() const { return batch.ignored.logical_not().to(call.wide()); }
+
+  Tensor empty_hidden_rows() const { return at::empty(batch.hidden.sizes(), call.hidden.options()); }
+  Tensor as_hidden_gradient(const Tensor& rows) const { return batch.spread(rows).view(call.hidden.sizes()); }
+};
+
+void add_to_sums(const Walk& walk, const Plan::Sums& sums, Span chunk, const Tensor& gradient, const Tensor& counted,
+                 const Tensor& attenuation) {
+  const bool first = chunk.first == 0;
+  if (sums.hidden.defined()) {
+    walk.products.write_for_hidden(chunk.of(sums.hidden), gradient, walk.batch.weight, attenuation);
+  }
+  if (sums.weight.defined())
+    walk.products.add_for_weight(sums.weight, gradient, walk.hidden_times(chunk, counted), first);
+  if (sums.bias.defined()) walk.products.add_for_bias(sums.bias, gradient, chunk.of(counted), first);
+}
+
+void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carried) {
+  const Strategy strategy = walk.plan.strategy();
+  const bool finishes = strategy == Strategy::kFinishInForward;
+  const int64_t tokens = walk.batch.tokens(), classes = walk.batch.classes(), chunk_tokens = walk.plan.chunk_tokens();
+  const Coefficients unit = strategy == Strategy::kDefer ? Coefficients{} : walk.batch.unit_coefficients();
+  const Plan::Sums sums = finishes ? walk.plan.sums(carried) : Plan::Sums{};
+  const Tensor counted = finishes ? walk.one_where_counted() : Tensor();
+  const Tensor kept = walk.plan.kept(carried);
+  const int64_t kept_whole = kept.size(1) >= classes ? kept.size(0) : 0;
+  const Tensor scratch =
+      walk.narrow_buffer(std::clamp<int64_t>(tokens - kept_whole, 0, chunk_tokens), walk.plan.row_stride());
+
+  // The padding is never read, but it is part of a result.
+  if (classes < kept.size(1)) kept.slice(1, classes).zero_();
+  if (sums.bias.defined()) sums.bias.zero_();
+
+  for_each_span(tokens, chunk_tokens, [&](Span chunk) {
+    const Tensor room = (chunk.first < kept_whole ? chunk.of(kept) : scratch.narrow(0, 0, chunk.count)).slice(1, 0, classes);
+    Tile tile = walk.compute(chunk, walk.all_classes(), room, statistics, unit.values);
+    if (finishes) tile.gradient = room;
+    if (strategy == Strategy::kKeepGradient && kept.size(1) > 0) tile.gradient = chunk.of(kept).slice(1, 0, classes);
+    walk.work.scan(tile);
+    if (finishes) add_to_sums(walk, sums, chunk, room, counted, unit.attenuation);
+  });
+}
+
+// The gradients, with a row of hidden's for each token of the batch. What is unwanted is undefined.
+using Found = Plan::Sums;
+
+Found scale_sums(const Walk& walk, const BackwardCall& backward) {
+  const Plan::Sums sums = walk.plan.sums(backward.carried.contiguous());
+  const Tensor upstream = walk.batch.upstream(backward.grad_out);
+  Found found;
+  if (walk.call.wants(kHidden)) {
+    found.hidden = walk.empty_hidden_rows();
+    walk.work.scale_rows(found.hidden, walk.all_tokens().of(sums.hidden), walk.batch.zero_where_ignored(upstream));
+  }
+  if (!walk.call.wants(kWeight | kBias)) return found;
+  const Tensor scale = upstream * walk.batch.unit_coefficients().attenuation;
+  if (walk.call.wants(kWeight)) {
+    found.weight = walk.call.allocate_gradient(kWeight);
+    walk.work.scale_rows(found.weight, sums.weight, scale);
+  }
+  if (walk.call.wants(kBias)) {
+    found.bias = walk.call.allocate_gradient(kBias).copy_(walk.all_classes().of(sums.bias) * scale);
+  }
+  return found;
+}
+
+// Calls `use(slab, gradient)` for slabs of `classes`. The first tokens' logits are at hand in `kept_logits`.
+template <class Use>
+void for_each_slab(const Walk& walk, Span classes, const Tensor& kept_logits, const Tensor& statistics,
+                   const Tensor& coefficients, const Use& use) {
+  if (classes.count == 0) return;
+  const int64_t tokens = walk.batch.tokens(), slab_classes = walk.plan.slab_classes(tokens);
+  const Span at_hand{0, kept_logits.size(0)}, missing{at_hand.count, tokens - at_hand.count};
+  const Tensor scratch = walk.narrow_buffer(tokens, slab_classes);
+  for_each_block(classes.count, slab_classes, [&](int64_t offset, int64_t count) {
+    const Span slab{classes.first + offset, count};
+    const Tensor gradient = scratch.narrow(1, 0, count);
+    if (missing.count > 0) {
+      Tile tile = walk.compute(missing, slab, missing.of(gradient), statistics, coefficients);
+      tile.gradient = missing.of(gradient);
+      walk.work.differentiate(tile);
+    }
+    if (at_hand.count > 0) {
+      walk.work.differentiate(
+          {walk.batch, at_hand, slab, statistics, coefficients, slab.of(kept_logits, 1), {}, at_hand.of(gradient)});
+    }
+    use(slab, gradient);
+  });
+}
+
+// Writes the gradients of weight and bias, some classes at a time. `factors` scale the rows of the logits' gradient.
+class HeadGradients {
+ public:
+  HeadGradients(const Walk& walk, const Tensor& factors, Found& found)
+      : walk_(walk),
+        found_(found),
+        largest_(factors.abs().max().clamp_min_(std::numeric_limits<float>::min())),
+        shares_(factors / largest_) {
+    if (walk.call.wants(kBias)) found.bias = walk.call.allocate_gradient(kBias);
+    if (!walk.call.wants(kWeight)) return;
+    found.weight = walk.call.allocate_gradient(kWeight);
+    const bool lacks_range = walk.call.hidden.scalar_type() == at::kHalf;
+    hidden_ = walk.hidden_times(walk.all_tokens(), lacks_range ? shares_ : factors);
+    weight_scale_ = lacks_range ? largest_ : at::ones_like(largest_);
+  }
+
+  void write(Span classes, const Tensor& gradient) const {
+    const Products& products = walk_.products;
+    if (found_.weight.defined()) products.write_for_weight(classes.of(found_.weight), gradient, hidden_, weight_scale_);
+    if (found_.bias.defined()) products.write_for_bias(classes.of(found_.bias), gradient, shares_, largest_);
+  }
+
+ private:
+  const Walk& walk_;
+  const Found& found_;
+  Tensor largest_, shares_;  // As shares of the largest, the factors fit float16, and equal ones are not rounded.
+  Tensor hidden_, weight_scale_;
+};
+
+Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
+  const Batch& batch = walk.batch;
+  const bool ahead = walk.plan.strategy() == Strategy::kKeepGradient;
+  const Coefficients coefficients = ahead ? batch.unit_coefficients() : batch.coefficients(backward);
+  const Tensor upstream = ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : walk.one_where_counted();
+  const Tensor factors = upstream * coefficients.attenuation;
+  const Tensor kept = walk.plan.kept(backward.carried.contiguous()).slice(0, 0, batch.tokens());
+  const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0}, rest{ready.count, batch.classes() - ready.count};
+
+  Found found;
+  Tensor hidden_sum = walk.call.wants(kHidden) ? at::empty(batch.hidden.sizes(), walk.call.wide()) : Tensor();
+  const auto add_for_hidden = [&](Span classes, const Tensor& gradient) {
+    if (!hidden_sum.defined()) return;
+    walk.products.add_for_hidden(hidden_sum, gradient, classes.of(batch.weight), classes.first == 0);
+  };
+  const auto finish_hidden = [&] {
+    if (!hidden_sum.defined()) return;
+    found.hidden = walk.empty_hidden_rows();
+    walk.work.scale_rows(found.hidden, std::exchange(hidden_sum, Tensor()), factors);
+  };
+
+  if (ready.count > 0) add_for_hidden(ready, ready.of(kept, 1));
+  if (rest.count == 0) finish_hidden();  // so that its wide sum is gone before the weight's gradient is allocated
+  {
+    const HeadGradients head(walk, factors, found);
+    if (ready.count > 0) head.write(ready, ready.of(kept, 1));
+    for_each_slab(walk, rest, ahead ? kept.slice(0, 0, 0) : kept, backward.statistics.contiguous(), coefficients.values,
+                  [&](Span slab, const Tensor& gradient) {
+                    add_for_hidden(slab, gradient);
+                    head.write(slab, gradient);
+                  });
+  }
+  finish_hidden();
+  return found;
+}
+
+}  // namespace
+
+Results run_forward(const Call& call, const TileWork& work) {
+  const Walk walk{call, work};
+  const auto [out, entropy, statistics, carried] = call.allocate();
+  if (walk.batch.tokens() < statistics.size(0)) statistics.zero_();
+  if (carried.numel() == Plan::kLeastCarriedBytes) carried.zero_();
+  if (walk.batch.tokens() > 0) walk_chunks(walk, statistics, carried);
+  walk.batch.write_results(walk.all_tokens().of(statistics), out, entropy);
+  return {out, entropy, statistics, carried};
+}
+
+Gradients run_backward(const BackwardCall& backward, const TileWork& work) {
+  const Call& call = backward.forward;
+  const Walk walk{call, work};
+  Found found;
+  if (walk.batch.tokens() > 0) {
+    found = walk.plan.strategy() == Strategy::kFinishInForward ? scale_sums(walk, backward) : walk_slabs(walk, backward);
+  }
+  const auto zeros = [&](Wanted which) { return call.allocate_gradient(which).zero_(); };
+  return {found.hidden.defined() ? walk.as_hidden_gradient(found.hidden) : zeros(kHidden),
+          found.weight.defined() ? found.weight : zeros(kWeight), found.bias.defined() ? found.bias : zeros(kBias)};
+}
+
+}  // namespace torchweld::linear_loss

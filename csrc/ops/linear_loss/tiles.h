@@ -1,0 +1,42 @@
+// The work on a tile of logits, which is all that the backends do differently.
+#pragma once
+
+#include "ops/linear_loss/batch.h"
+
+namespace torchweld::linear_loss {
+
+struct Span {
+  int64_t first, count;
+
+  Tensor of(const Tensor& tensor, int axis = 0) const {
+    return tensor.defined() ? tensor.narrow(axis, first, count) : tensor;
+  }
+};
+
+// The matrices are [tokens, classes], with rows that are contiguous and aligned.
+struct Tile {
+  const Batch& batch;
+  Span tokens, classes;
+  const Tensor& statistics;    // of the whole batch
+  const Tensor& coefficients;  // likewise; needed with `gradient`
+  Tensor logits, teacher_logits;
+  Tensor gradient;  // may be `logits`; a scan's may have only the first classes, a multiple of 8
+};
+
+struct TileWork {
+  // Takes all classes. Writes the tokens' statistics and then, if it is defined, the gradient.
+  void (*scan)(const Tile&);
+  // Writes the gradient from the statistics.
+  void (*differentiate)(const Tile&);
+  // destination = source * scale, for a wide scalar or a number for each row. A scale of 0 gives 0, even for NaN.
+  void (*scale_rows)(const Tensor& destination, const Tensor& source, const Tensor& scale);
+  // Whether the device multiplies 16-bit matrices into a float32 one.
+  bool has_widening_products;
+};
+
+extern const TileWork kAtenWork;
+
+Results run_forward(const Call& call, const TileWork& work);
+Gradients run_backward(const BackwardCall& call, const TileWork& work);
+
+}  // namespace torchweld::linear_loss

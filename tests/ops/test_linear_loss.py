@@ -1,0 +1,349 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+
+import torchweld
+from tests.registry.linear_loss import EVERY_OPTION, JSD_SPEC, LOGPROBS_SPEC, SPEC, call, jsd_call
+from tests.support.accuracy import assert_accurate, check, rms
+from tests.support.running import assert_same_bits, evaluate, map_tensors, with_leaves
+from tests.support.spec import Maker, Target, case, kernel_targets, main_targets, on_targets
+
+MIB = 2**20
+CALLS = {
+    "cross-entropy": (SPEC, call),
+    "cross-entropy-options": (SPEC, partial(call, **EVERY_OPTION)),
+    "logprobs": (LOGPROBS_SPEC, partial(call, tempered=True)),
+    "entropy": (LOGPROBS_SPEC, partial(call, return_entropy=True, bias=0.0)),
+    "jsd": (JSD_SPEC, jsd_call),
+}
+SCALAR_KINDS = ["cross-entropy", "cross-entropy-options", "jsd"]
+each_kind = pytest.mark.parametrize("kind", CALLS)
+each_budget = pytest.mark.parametrize("budget", [None, 60_000])
+on_main_targets = partial(on_targets, SPEC, choose=main_targets)
+on_kernels = on_targets(SPEC, choose=kernel_targets)
+
+
+def on_halves(*dtypes):
+    return on_targets(SPEC, choose=lambda spec, _: [t for t in main_targets(spec, True) if t.dtype in dtypes])
+
+
+def test_the_references_are_pytorchs():
+    arguments = call(Maker(dtype=torch.float64), (20,), 7, bias=0.0)
+    logits, target = F.linear(arguments["hidden"], arguments["weight"], arguments["bias"]), arguments["target"]
+    torch.testing.assert_close(SPEC.reference(**arguments), F.cross_entropy(logits, target))
+    logprobs, entropy = LOGPROBS_SPEC.reference(**arguments, temperature=2.0, return_entropy=True)
+    torch.testing.assert_close(logprobs, -F.cross_entropy(logits / 2, target, reduction="none"))
+    torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits / 2).entropy() * (target >= 0))
+
+    arguments = jsd_call(Maker(dtype=torch.float64), (20,), 7, ignored=None)
+    q, p = (F.linear(arguments[f"{who}hidden"], arguments[f"{who}weight"]).softmax(-1) for who in ("", "teacher_"))
+
+    def kl(a, b):
+        return F.kl_div(b.log(), a, reduction="batchmean")
+
+    m = 0.2 * p + 0.8 * q
+    for beta, expected in [(0.0, kl(p, q)), (1.0, kl(q, p)), (0.2, 0.2 * kl(p, m) + 0.8 * kl(q, m))]:
+        torch.testing.assert_close(JSD_SPEC.reference(**arguments, beta=beta), expected)
+
+
+def several_chunks(make, kind, **options):
+    """Too many logits for one chunk, so that forward multiplies the gradients out."""
+    spec, make_call = CALLS[kind]
+    tokens = {"jsd": 900}.get(kind, 2100 if make.dtype.itemsize == 2 else 1100)
+    return spec, make_call(make, (tokens,), 16001, 8, **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        *(case(target, kind) for target in kernel_targets(SPEC, every_dtype=True) for kind in SCALAR_KINDS),
+        case(Target("cpu", "aten", torch.float16), "cross-entropy-options"),
+        case(Target("cpu", "aten", torch.float32), "jsd"),
+    ],
+)
+def test_gradients_made_in_forward(target, kind):
+    spec, arguments = several_chunks(target.maker(), kind)
+    scaled = check(spec, target, arguments, arrange_upstream=lambda one: one.sign() * 1024)
+    arguments, leaves = with_leaves(spec, arguments)
+    loss = spec.function(**arguments) * scaled.upstream["out"]
+    for _ in range(2):
+        gradients = torch.autograd.grad(loss, list(leaves.values()), retain_graph=True)
+        assert all(torch.equal(gradient, scaled[f"d{name}"]) for name, gradient in zip(leaves, gradients, strict=True))
+
+
+@on_main_targets(every_dtype=True)
+@each_kind
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_frozen_head(target, kind, skip):
+    spec, make_call = CALLS[kind]
+    arguments = make_call(target.maker(), (3, 11), 301, skip_ignored=skip)
+    check(spec, target, arguments, wanted=["hidden"])
+    if "bias" in arguments:
+        check(spec, target, arguments, wanted=["hidden", "bias"])
+
+
+@on_main_targets()
+@each_budget
+def test_a_token_with_no_upstream_gradient_sends_none(target, budget):
+    arguments = call(target.maker(), (4,), 30001, ignored=0.0, reduction="none", memory_budget=budget)
+    weights = torch.tensor([0, 1, 2, 0.5], device=target.device)
+    assert not check(SPEC, target, arguments, upstream={"out": weights})["dhidden"][0].any()
+
+
+@on_main_targets()
+@each_kind
+@each_budget
+@pytest.mark.parametrize("wanted", [None, ["hidden"]], ids=["all", "frozen"])
+def test_ignored_tokens_cannot_change_anything(target, kind, budget, wanted):
+    spec, make_call = CALLS[kind]
+    arguments = make_call(target.maker(), (40,), 1003, memory_budget=budget, backend=target.backend)
+    expected = evaluate(spec, spec.function, arguments, wanted=wanted)
+    ignored = arguments["target"] == -100
+    for name in {"hidden", "teacher_hidden", "temperature"} & arguments.keys():
+        arguments[name][ignored] = torch.nan
+    upstream = map_tensors(lambda x: x.masked_fill(ignored, torch.nan) if x.dim() else x, expected.upstream)
+    assert_same_bits(evaluate(spec, spec.function, arguments, wanted=wanted, upstream=upstream), expected)
+    assert ignored.any() and not expected["dhidden"][ignored].any()
+
+
+@on_main_targets()
+def test_ignored_tokens_stay_out_of_sums_made_in_forward(target):
+    _, arguments = several_chunks(target.maker(), "cross-entropy", backend=target.backend)
+    expected = evaluate(SPEC, SPEC.function, arguments)
+    arguments["hidden"][arguments["target"] == -100] = torch.nan
+    assert_same_bits(evaluate(SPEC, SPEC.function, arguments), expected)
+
+
+@on_main_targets()
+@each_kind
+def test_a_nan_is_not_hidden(target, kind):
+    spec, make_call = CALLS[kind]
+    arguments = make_call(target.maker(), (2,), 3000, ignored=0.0, backend=target.backend)
+    arguments["weight"][1234, 5] = torch.nan
+    assert all(tensor.isnan().any() for tensor in evaluate(spec, spec.function, arguments).values())
+
+
+@on_main_targets(every_dtype=True)
+@each_kind
+@each_budget
+def test_wide_logits(target, kind, budget):
+    """Rounded logits can be far off here, as eager's are, so only the largest error is judged."""
+    spec, make_call = CALLS[kind]
+    arguments = make_call(target.maker(), (60,), 1003, deviation=30.0, memory_budget=budget)
+    actual = evaluate(spec, spec.function, arguments | {"backend": target.backend})
+    in_float64 = map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments)
+    truth, eager = (
+        evaluate(spec, spec.reference, given, upstream=actual.upstream) for given in (in_float64, arguments)
+    )
+    for name, tensor in actual.items():
+        assert_accurate(name, tensor, truth[name], eager[name], target.dtype, [math.inf] * 3)
+
+
+@on_halves(torch.bfloat16, torch.float32)
+def test_huge_equal_logits_give_ln_2(target):
+    hidden = torch.full((1, 1), 1e4, dtype=target.dtype, device=target.device)
+    logprobs, entropy = torchweld.linear_logprobs(
+        hidden, hidden.expand(2, 1), target.maker().indices([0]), return_entropy=True, backend=target.backend
+    )
+    assert [-logprobs.item(), entropy.item()] == pytest.approx([math.log(2)] * 2, rel=1e-6)
+
+
+@on_halves(torch.bfloat16)
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_a_student_near_its_teacher(target, beta):
+    make = target.maker()
+    arguments = jsd_call(make, (30,), 5003, deviation=3.0, beta=beta, reduction="none")
+    same = {"teacher_hidden": arguments["hidden"], "teacher_weight": arguments["weight"]}
+    assert not any(x.any() for x in evaluate(JSD_SPEC, JSD_SPEC.function, arguments | same).values())
+    check(JSD_SPEC, target, arguments | same | {"hidden": arguments["hidden"] + make.normal(30, 40, scale=0.002)})
+
+
+@on_halves(torch.bfloat16)
+@pytest.mark.parametrize("budget", [None, MIB])
+def test_the_weights_error_does_not_grow_with_the_tokens(target, budget):
+    def error(tokens):
+        arguments = call(target.maker(), (tokens,), 64 if budget or target.device == "cpu" else 8192, 16)
+        truth = evaluate(SPEC, SPEC.reference, map_tensors(lambda x: x.float() if x.dim() == 2 else x, arguments))
+        actual = evaluate(SPEC, SPEC.function, arguments | {"memory_budget": budget, "backend": target.backend})
+        return rms(actual["dweight"] - truth["dweight"]) / rms(truth["dweight"])
+
+    assert error(65536) < min(0.004, 1.5 * error(256))
+
+
+@on_halves(torch.float16)
+@pytest.mark.parametrize("loss_scale", [1.0, 65536.0])
+@each_budget
+def test_small_probabilities_survive_in_float16(target, loss_scale, budget):
+    """Most rows of the weight's gradient come only from probabilities that float16 could not hold as they are."""
+    arguments = call(target.maker(), (16,), 3001, ignored=0.0, bias=0.0, memory_budget=budget)
+    arguments["bias"][:1500] -= 8
+    arguments["target"] = arguments["target"] % 1500 + 1500
+    upstream = {"out": torch.tensor(loss_scale, device=target.device)}
+    actual = check(SPEC, target, arguments, upstream=upstream)["dweight"][:1500]
+    truth = evaluate(
+        SPEC,
+        SPEC.reference,
+        map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments),
+        upstream=upstream,
+    )["dweight"][:1500]
+    assert rms(actual - truth) < 0.002 * rms(truth) + 2**-25
+
+
+def profiled_step(spec, arguments, wanted):
+    """The profiles of a forward and of its backward."""
+    arguments, leaves = with_leaves(spec, arguments, wanted)
+    with profile(activities=[ProfilerActivity.CPU], with_flops=True) as forward:
+        out = spec.function(**arguments)
+    with profile(activities=[ProfilerActivity.CPU], with_flops=True) as backward:
+        if leaves:
+            out.sum().backward()
+    return forward, backward
+
+
+BOTH = ["hidden", "weight"]
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted", "products"),
+    [
+        ({}, [], (1, 0)),
+        ({}, BOTH, (3, 0)),
+        ({}, ["hidden"], (2, 0)),
+        ({"reduction": "none"}, ["hidden"], (2, 0)),
+        ({"reduction": "none"}, BOTH, (1, 2)),
+        ({"memory_budget": 2**30}, BOTH, (1, 2)),
+        ({"memory_budget": 2**24}, BOTH, (1, 3)),
+        ({"memory_budget": 2**24}, ["hidden"], (1, 2)),
+        ({"skip_ignored": True}, BOTH, (0.75, 0)),
+    ],
+    ids=str,
+)
+def test_the_number_of_matrix_products(options, wanted, products):
+    _, arguments = several_chunks(Maker(), "cross-entropy", ignored=0.0, **options)
+    arguments["target"][: len(arguments["target"]) * 3 // 4] = -100
+    one_product = 2 * arguments["hidden"].numel() * len(arguments["weight"])
+    flops = [
+        sum(event.flops for event in profiled.events() if event.name in ("aten::mm", "aten::addmm"))
+        for profiled in profiled_step(SPEC, arguments, wanted)
+    ]
+    assert tuple(count / one_product for count in flops) == products
+
+
+def peak_bytes(step, device):
+    if device == "cuda":
+        step()  # cuBLAS takes its workspaces
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        step()
+    changes = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return (
+        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
+    )
+
+
+@on_targets(SPEC)
+@each_kind
+def test_the_memory_budget_is_kept(target, kind):
+    spec, make_call = CALLS[kind]
+    budget = 16 * MIB
+    tokens = 300 if target.device == "cpu" else 2000
+    arguments = make_call(target.maker(), (tokens,), 40001, 8, memory_budget=budget, backend=target.backend)
+    peak = peak_bytes(lambda: evaluate(spec, spec.function, arguments), target.device)
+    # Beside the logits: the gradients, their float32 sums, and the temporaries of a block on "aten".
+    allowance = 3 * MIB + (budget // 2 if target.backend == "aten" else 0)
+    assert budget // 2 < peak < budget + allowance
+
+
+@on_kernels
+def test_default_memory_does_not_grow_with_the_logits(target):
+    arguments = call(target.maker(), (16384,), 32768, 64)
+    assert peak_bytes(lambda: evaluate(SPEC, SPEC.function, arguments), "cuda") < 96 * MIB
+    with torch.no_grad():
+        assert peak_bytes(lambda: torchweld.linear_logprobs(**arguments), "cuda") < 72 * MIB
+
+
+@on_kernels
+@pytest.mark.parametrize("budget", [None, 2**26])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_weight_that_fills_the_gpu(target, budget, reduction):
+    """Its gradient is written without a float32 stage."""
+    check(SPEC, target, call(target.maker(), (1500,), 20003, 512, reduction=reduction, memory_budget=budget))
+
+
+@on_kernels
+@pytest.mark.parametrize("kind", SCALAR_KINDS)
+def test_a_graph_of_several_chunks_replays_with_other_ignored_tokens(target, kind):
+    (spec, captured), (_, fresh) = (several_chunks(target.maker(), kind, ignored=share) for share in (0.0, 0.6))
+    expected = evaluate(spec, spec.function, fresh)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = evaluate(spec, spec.function, captured, upstream=expected.upstream)
+    captured["target"].copy_(fresh["target"])
+    graph.replay()
+    assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_ignored": True}, {"memory_budget": 2**25}], ids=str)
+def test_one_graph_serves_every_strategy(options):
+    torch.compiler.reset()
+    compiled = torch.compile(SPEC.function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for index, tokens in enumerate([50, 1100]):
+        arguments = call(Maker(), (tokens,), 16001, 8, **options)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            actual = evaluate(SPEC, compiled, arguments)
+        assert_same_bits(actual, evaluate(SPEC, SPEC.function, arguments))
+
+
+@pytest.mark.full
+@pytest.mark.xdist_group("huge")
+@pytest.mark.parametrize("target", [case(Target("cuda", backend, torch.bfloat16)) for backend in ("sm80", "aten")])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("cross-entropy", {}),
+        ("logprobs", {}),
+        ("entropy", {}),
+        ("entropy", {"memory_budget": 2**34}),
+        ("jsd", {"reduction": "none"}),
+    ],
+    ids=str,
+)
+def test_more_than_2_to_the_32_logits(target, kind, options):
+    """They also pass the default budget, so that only some classes' gradient, or some tokens' logits, are kept."""
+    spec, make_call = CALLS[kind]
+    tokens = 33000
+    some = torch.arange(49, tokens, 659, device="cuda")
+    arguments = make_call(target.maker(), (tokens,), 131073, 16, **options)
+    small = map_tensors(lambda x: x[some] if len(x) == tokens else x, arguments)
+    arguments["target"].fill_(-100)[some] = small["target"]
+    actual = evaluate(spec, spec.function, arguments | {"backend": target.backend})
+    upstream = map_tensors(lambda x: x[some] if x.dim() else x, actual.upstream)
+    for name, expected in check(spec, target, small, upstream=upstream).items():
+        found = actual[name][some] if actual[name].shape[:1] == (tokens,) else actual[name]
+        assert rms(found.double() - expected.double()) < 0.008 * rms(expected.double()), name
+    del actual
+    torch.cuda.empty_cache()  # other processes share the card
+
+
+@each_kind
+def test_constants_get_no_gradient(kind):
+    spec, make_call = CALLS[kind]
+    arguments = make_call(Maker(), (5,), 10)
+    for name in spec.constants & arguments.keys():
+        arguments[name].requires_grad_()
+    assert not spec.function(**arguments | ({"return_entropy": False} if kind == "entropy" else {})).requires_grad
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, math.inf, math.nan])
+def test_a_bad_temperature_of_one_token_raises(value):
+    arguments = call(Maker(), (5,), 10, ignored=0.0, tempered=True)
+    arguments["temperature"][3] = value
+    with pytest.raises(RuntimeError, match="temperature must be positive"):
+        torchweld.linear_logprobs(**arguments)
