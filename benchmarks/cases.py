@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchweld
+from benchmarks import row_cases
 from benchmarks.harness import Case, Function, random
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from torchweld import reference
@@ -165,4 +166,4 @@ GROUPS = {
         linear_jsd,
         group_norm,
     )
-}
+} | row_cases.GROUPS

@@ -8,19 +8,19 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, fields, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import torchweld
-from examples.hybrid_model import HybridModel, Ops
+from examples.hybrid_model import HybridModel, Parts
+from examples.plain_parts import PLAIN_PARTS
 
 
 @dataclass(frozen=True)
@@ -46,34 +46,18 @@ class Outcome:
     backends: dict[str, str]
 
 
-def plain_ops() -> Ops:
-    """The fastest that PyTorch offers without a compiler or another library."""
+class BackendLog(TorchFunctionMode):
+    """While it is entered, notes which backend takes each torchweld op."""
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
+    def __init__(self) -> None:
+        super().__init__()
+        self.backends: dict[str, str] = {}
 
-    def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
-
-    def group_norm(x: Tensor, groups: int, weight: Tensor) -> Tensor:
-        return F.layer_norm(x.unflatten(1, (groups, -1)), (x.shape[1] // groups,)).flatten(1) * weight
-
-    return Ops(attention, torchweld.reference.chunked_gated_delta_rule, group_norm, cross_entropy)
-
-
-def torchweld_ops(backends: dict[str, str]) -> Ops:
-    """Notes in `backends` which one takes each op's first call."""
-
-    def noting(name: str) -> Callable[..., Any]:
-        def call(*args: Any, **options: Any) -> Any:
-            if name not in backends:
-                backends[name] = torchweld.select_backend(name, *args, **options).name
-            return getattr(torchweld, name)(*args, **options)
-
-        return call
-
-    return Ops(**{op.name: noting(op.name) for op in fields(Ops)})
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "namespace", None) == "torchweld":
+            name = function.overloadpacket.__name__
+            self.backends[name] = torchweld.select_backend(name, *args, **kwargs or {}).name
+        return function(*args, **kwargs or {})
 
 
 def show_progress(label: str, step: int, steps: int, loss: float) -> None:
@@ -92,11 +76,9 @@ def peak_mib(device: str) -> float:
 
 
 def train(label: str, text: bytes, settings: Settings) -> Outcome:
-    backends: dict[str, str] = {}
+    log = BackendLog()
     torch.manual_seed(0)
-    model = HybridModel(
-        settings.width, settings.layers, torchweld_ops(backends) if label == "torchweld" else plain_ops()
-    )
+    model = HybridModel(settings.width, settings.layers, Parts() if label == "torchweld" else PLAIN_PARTS)
     model.to(settings.device)
     optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -111,7 +93,10 @@ def train(label: str, text: bytes, settings: Settings) -> Outcome:
     losses, seconds, memory_before = [], [], peak_mib(settings.device)
     for step, batch in enumerate(starts, 1):
         began = time.perf_counter()
-        with torch.autocast(settings.device, torch.bfloat16, enabled=low_precision):
+        with (
+            torch.autocast(settings.device, torch.bfloat16, enabled=low_precision),
+            log if step == 1 else nullcontext(),
+        ):
             loss = model(windows[batch].long())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -123,7 +108,7 @@ def train(label: str, text: bytes, settings: Settings) -> Outcome:
         show_progress(label, step, settings.steps, losses[-1])
 
     speed = settings.batch * settings.context / statistics.median(seconds)
-    return Outcome(statistics.fmean(losses[-10:]), speed, peak_mib(settings.device) - memory_before, backends)
+    return Outcome(statistics.fmean(losses[-10:]), speed, peak_mib(settings.device) - memory_before, log.backends)
 
 
 def byte_entropy(text: bytes) -> float:

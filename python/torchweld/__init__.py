@@ -6,10 +6,13 @@ from torchweld import _library  # noqa: F401  (registers torch.ops.torchweld, so
 from torchweld import nn, reference
 from torchweld._backends import BackendWarning, Selection, select_backend
 from torchweld._ops.attention import attention, mla_attention, neighborhood_attention
+from torchweld._ops.causal_conv1d import causal_conv1d
 from torchweld._ops.cross_entropy import cross_entropy
 from torchweld._ops.gated_delta_rule import gated_delta_rule
 from torchweld._ops.group_norm import group_norm
 from torchweld._ops.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
+from torchweld._ops.rope import rope
+from torchweld._ops.rows import dyt, layer_norm, rms_norm, swiglu
 
 __version__ = "0.1.0"
 
@@ -17,9 +20,12 @@ __all__ = [
     "BackendWarning",
     "Selection",
     "attention",
+    "causal_conv1d",
     "cross_entropy",
+    "dyt",
     "gated_delta_rule",
     "group_norm",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_jsd",
     "linear_logprobs",
@@ -27,5 +33,8 @@ __all__ = [
     "neighborhood_attention",
     "nn",
     "reference",
+    "rms_norm",
+    "rope",
     "select_backend",
+    "swiglu",
 ]

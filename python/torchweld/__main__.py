@@ -25,6 +25,12 @@ def _typical_calls(device: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
         "linear_logprobs": ("", (rows, rows, target)),
         "linear_jsd": ("", (rows, rows, rows, rows)),
         "group_norm": ("", (empty(1, 8, 8), 2)),
+        "causal_conv1d": ("", (empty(1, 3, 8), empty(8, 4))),
+        "rms_norm": ("", (empty(1, 8), 8)),
+        "layer_norm": ("", (empty(1, 8), 8)),
+        "dyt": ("", (empty(1, 8), empty(1), empty(8))),
+        "swiglu": ("", (empty(1, 8), empty(1, 8))),
+        "rope": ("", (head, empty(3, 64), empty(3, 64))),
     }
 
 

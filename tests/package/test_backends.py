@@ -29,6 +29,9 @@ ROUTES = {
     "cross_entropy": ANY_MODERN_GPU,
     "linear_loss": ANY_MODERN_GPU,
     "group_norm": ANY_MODERN_GPU,
+    "causal_conv1d": ANY_MODERN_GPU,
+    "rows": ANY_MODERN_GPU,
+    "rope": ANY_MODERN_GPU,
 }
 
 

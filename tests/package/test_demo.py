@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from examples import train
-from examples.hybrid_model import HybridModel
+from examples.hybrid_model import HybridModel, Parts
 
 
 def test_both_models_learn_alike():
@@ -16,11 +16,12 @@ def test_both_models_learn_alike():
     ours, plain = (train.train(label, text, settings) for label in ("torchweld", "PyTorch"))
     assert ours.loss == pytest.approx(plain.loss, rel=0.02)
     assert ours.loss < train.byte_entropy(text)
-    assert ours.backends == dict.fromkeys(["gated_delta_rule", "group_norm", "attention", "cross_entropy"], "aten")
+    ops = ["rms_norm", "causal_conv1d", "gated_delta_rule", "attention", "cross_entropy"]
+    assert (ours.backends, plain.backends) == (dict.fromkeys(ops, "aten"), {})
 
 
 def test_the_model_does_not_look_ahead():
-    model = HybridModel(128, 2, train.torchweld_ops({}))
+    model = HybridModel(128, 2, Parts())
     x = torch.randn(1, 80, 128, requires_grad=True)
     model.blocks(x)[:, :50].sum().backward()
     assert x.grad[:, 49].any() and not x.grad[:, 50:].any()

@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.registry import attention, cross_entropy, gated_delta_rule, group_norm, linear_loss
+from tests.registry import (
+    attention,
+    causal_conv1d,
+    cross_entropy,
+    gated_delta_rule,
+    group_norm,
+    linear_loss,
+    rope,
+    rows,
+)
 from tests.support.spec import case, targets
 
 SPECS = [
@@ -15,6 +24,9 @@ SPECS = [
     linear_loss.LOGPROBS_SPEC,
     linear_loss.JSD_SPEC,
     group_norm.SPEC,
+    causal_conv1d.SPEC,
+    *rows.SPECS,
+    rope.SPEC,
 ]
 
 each_op = pytest.mark.parametrize("spec", SPECS, ids=str)

@@ -56,6 +56,11 @@ Refusal unless_up_to_32_bit(const Problem& problem) {
   return "it takes float32, float16 and bfloat16 only";
 }
 
+Refusal causal_conv1d_sm80(const Problem& problem) {
+  if (problem.taps > 4) return "it takes widths up to 4, not " + std::to_string(problem.taps);
+  return unless_up_to_32_bit(problem);
+}
+
 Refusal refuse_target(Backend backend, const Target& target) {
   if (!target.capability) return "the tensors are not on an NVIDIA GPU";
   const int capability = *target.capability;
@@ -150,6 +155,18 @@ const std::vector<OpEntry>& op_table() {
       {.name = "group_norm",
        .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
        .alternative = "torch.nn.functional.group_norm"},
+      {.name = "causal_conv1d",
+       .kernels = {{Backend::kSm80, causal_conv1d_sm80}},
+       .alternative = "torch.nn.functional.conv1d"},
+      {.name = "rms_norm",
+       .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
+       .alternative = "torch.nn.functional.rms_norm"},
+      {.name = "layer_norm",
+       .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
+       .alternative = "torch.nn.functional.layer_norm"},
+      {.name = "dyt", .kernels = {{Backend::kSm80, unless_up_to_32_bit}}, .alternative = "torch.compile"},
+      {.name = "swiglu", .kernels = {{Backend::kSm80, unless_up_to_32_bit}}, .alternative = "torch.compile"},
+      {.name = "rope", .kernels = {{Backend::kSm80, unless_up_to_32_bit}}, .alternative = "torch.compile"},
   };
   return table;
 }

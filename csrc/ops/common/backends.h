@@ -20,6 +20,7 @@ struct Problem {
   std::string_view op;
   Dtype dtype;
   int64_t key_dim = 0, value_dim = 0;
+  int64_t taps = 0;
   int64_t longest_axis = 0;  // of those that the op's kernels count in 32 bits
   bool positive_scale = true;
 };

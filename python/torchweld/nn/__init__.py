@@ -1,5 +1,13 @@
 """Modules whose ``state_dict`` keys are those of the modules they replace."""
 
+from torchweld.nn._gated_delta_net import GatedDeltaNet
 from torchweld.nn._group_norm import GroupNorm
+from torchweld.nn._rows import DyT, LayerNorm, RMSNorm
 
-__all__ = ["GroupNorm"]
+__all__ = [
+    "DyT",
+    "GatedDeltaNet",
+    "GroupNorm",
+    "LayerNorm",
+    "RMSNorm",
+]

@@ -1,0 +1,104 @@
+"""The cases of the ops that only stream rows: the norms, DyT, SwiGLU, rope and the short convolution."""
+
+import importlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torchweld
+from benchmarks.harness import Case, Function, random
+from torchweld import reference
+
+MATRICES = [(32768, 4096), (16384, 7168)]
+HEADS = (1048576, 128)
+
+
+def _case(
+    shapes: Sequence[tuple[int, ...]],
+    ours: Function,
+    eager: Function,
+    peers: Mapping[str, Function] | None = None,
+    passes: tuple[int, int] = (2, 5),
+    note: str = "",
+) -> Case:
+    """`passes` are the fewest that a forward and a step can make over tensors of the first shape."""
+    tensor_bytes = 2 * math.prod(shapes[0])
+    return Case(
+        name="x".join(map(str, shapes[0])) + (f", {note}" if note else ""),
+        make_inputs=lambda: tuple(random(*shape) for shape in shapes),
+        contenders={"torchweld": ours, "eager": eager, "torch.compile": torch.compile(eager, dynamic=False)}
+        | dict(peers or {}),
+        oracle=eager,
+        bytes=(passes[0] * tensor_bytes, passes[1] * tensor_bytes),
+    )
+
+
+def _liger(name: str, *options: Any) -> dict[str, Function]:
+    return {
+        "Liger": lambda *inputs: getattr(importlib.import_module("liger_kernel.ops"), name).apply(*inputs, *options)
+    }
+
+
+def rms_norm() -> Iterator[Case]:
+    def ours(x: Tensor, weight: Tensor, gate: Tensor | None = None) -> Tensor:
+        return torchweld.rms_norm(x, weight.shape, weight, 1e-6, gate=gate)
+
+    def eager(x: Tensor, weight: Tensor, gate: Tensor | None = None) -> Tensor:
+        out = F.rms_norm(x, weight.shape, weight, 1e-6)
+        return out if gate is None else out * F.silu(gate)
+
+    for shape in [*MATRICES, HEADS]:
+        yield _case([shape, shape[1:]], ours, eager, _liger("LigerRMSNormFunction", 1e-6, 0.0, "llama", False))
+    yield _case([HEADS, HEADS[1:], HEADS], ours, eager, passes=(3, 8), note="gated")
+
+
+def layer_norm() -> Iterator[Case]:
+    for shape in MATRICES:
+        yield _case(
+            [shape, shape[1:], shape[1:]],
+            lambda x, weight, bias: torchweld.layer_norm(x, weight.shape, weight, bias),
+            lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+            _liger("LigerLayerNormFunction", 1e-5),
+        )
+
+
+def dyt() -> Iterator[Case]:
+    for shape in MATRICES:
+        yield _case([shape, (1,), shape[1:], shape[1:]], torchweld.dyt, reference.dyt, _liger("LigerDyTFunction"))
+
+
+def swiglu() -> Iterator[Case]:
+    yield _case([(16384, 14336)] * 2, torchweld.swiglu, reference.swiglu, passes=(3, 8))
+
+
+def rope() -> Iterator[Case]:
+    phases = random(8192, 64, dtype=torch.float32)
+    for interleaved in (False, True):
+        options: dict[str, Any] = {"cos": phases.cos(), "sin": phases.sin(), "interleaved": interleaved}
+        ours, eager = partial(torchweld.rope, **options), partial(reference.rope, **options)
+        yield _case([(4, 8192, 32, 128)], ours, eager, passes=(2, 4), note="interleaved" * interleaved)
+
+
+def causal_conv1d() -> Iterator[Case]:
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
+        return F.silu(F.conv1d(x.mT, weight[:, None], padding=3, groups=len(weight))[..., : x.shape[1]]).mT
+
+    for shape in [(1, 8192, 8192), (8, 4096, 8192), (1, 32768, 1536)]:
+        yield _case(
+            [shape, (shape[2], 4)],
+            lambda x, weight: torchweld.causal_conv1d(x, weight, activation="silu")[0],
+            eager,
+            {"torch.compile, shifted sums": torch.compile(_shifted_sums, dynamic=False)},
+        )
+
+
+def _shifted_sums(x: Tensor, weight: Tensor) -> Tensor:
+    return reference.causal_conv1d(x, weight, activation="silu")[0]
+
+
+GROUPS = {group.__name__: group for group in (rms_norm, layer_norm, dyt, swiglu, rope, causal_conv1d)}

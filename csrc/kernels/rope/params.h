@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/arguments.h"
+
+namespace torchweld::rope {
+
+// Features are contiguous, the tables and the result dense.
+struct Params {
+  Dtype dtype;
+  bool aligned;  // whether every head and table row, and each half of what is turned, lies on 16-byte boundaries
+  bool interleaved;
+  bool backward;  // which turns the other way
+  int batch, tokens, heads, features, angles;
+  const void* x;
+  int64_t batch_stride, token_stride, head_stride;
+  AnyFloats cos, sin;  // in `dtype` or float32
+  bool tables_have_batch;
+  void* result;
+};
+
+cudaError_t launch_turn(const Params& params, cudaStream_t stream);
+
+}  // namespace torchweld::rope

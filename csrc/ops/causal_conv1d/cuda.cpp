@@ -1,0 +1,95 @@
+// causal_conv1d on CUDA tensors: routing, layouts, workspaces and launches.
+#include "ops/common/cuda.h"
+#include "kernels/causal_conv1d/params.h"
+#include "ops/causal_conv1d/shapes.h"
+
+namespace torchweld::causal_conv1d {
+namespace {
+
+Tensor with_contiguous_channels(const Tensor& tensor) { return tensor.stride(2) == 1 ? tensor : tensor.contiguous(); }
+
+TokenTensor token_tensor(const Tensor& tensor) {
+  const auto stride = [&](int axis) { return tensor.size(axis) == 1 ? 0 : tensor.stride(axis); };
+  return {tensor.const_data_ptr(), stride(0), stride(1)};
+}
+
+bool has_aligned_tokens(const Tensor& tensor) {
+  const TokenTensor tokens = token_tensor(tensor);
+  const int64_t all_steps = tokens.batch_stride | tokens.token_stride | tensor.size(2);
+  return is_aligned(tensor) && all_steps * tensor.element_size() % 16 == 0;
+}
+
+void* data_or_null(const Tensor& contiguous_or_undefined) { return any_floats(contiguous_or_undefined).data; }
+
+// Completes `params`, whose results are set, and launches. Forward has no `grad_out`.
+void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& grad_out = {}) {
+  const bool backward = grad_out.defined();
+  const Tensor x = with_contiguous_channels(call.x), weight = call.weight.contiguous();
+  const Tensor bias = contiguous_or_undefined(call.bias), cu_seqlens = contiguous_or_undefined(call.cu_seqlens);
+  const Tensor initial_state = contiguous_or_undefined(call.initial_state);
+  params.dtype = dtype_of(x);
+  params.silu = call.activation.has_value();
+  params.tokens = static_cast<int>(x.size(0) * x.size(1));
+  params.batch_tokens = static_cast<int>(x.size(1));
+  params.sequences = static_cast<int>(call.sequences().expect_int());
+  params.channels = static_cast<int>(x.size(2));
+  params.width = static_cast<int>(weight.size(1));
+  // States are read and written an element at a time, which coalesces only if neighbouring threads hold neighbouring
+  // channels. That matters more than vectors do where sequences are very short, as in generation.
+  constexpr int64_t kShortSequence = 8;
+  const bool mostly_states =
+      (initial_state.defined() || params.state_result) && params.tokens < kShortSequence * params.sequences;
+  params.by_vectors =
+      !mostly_states && has_aligned_tokens(x) && is_aligned(weight) && (!backward || has_aligned_tokens(grad_out));
+  if (const char* v = getenv("VECTORS")) params.by_vectors = atoi(v);  // KNOB
+  params.plan = plan_launch(params.tokens, params.channels, params.dtype, backward,
+                            cuda.gpu().multiprocessors * (getenv("WAVES") ? atoi(getenv("WAVES")) : 1));  // KNOB
+  params.cu_seqlens = any_indices(cu_seqlens);
+  params.x = token_tensor(x);
+  params.weight = any_floats(weight);
+  params.bias = any_floats(bias);
+  params.initial_state = data_or_null(initial_state);
+  if (!backward) return cuda.launch(launch_forward, params);
+
+  const Tensor partials = at::empty({kTaps + 1, params.plan.runs, params.channels}, x.options().dtype(at::kFloat));
+  params.grad_out = token_tensor(grad_out);
+  params.partials = partials.data_ptr<float>();
+  cuda.launch(launch_backward, params);
+}
+
+Results cuda_forward(const Call& call) {
+  const CudaScope cuda(call.x);
+  const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.x.numel() == 0) return aten_forward(call);
+
+  const auto [out, final_state] = call.allocate();
+  run(cuda, call, {.result = out.data_ptr(), .state_result = data_or_null(final_state)});
+  return {out, final_state};
+}
+
+Gradients cuda_backward(const BackwardCall& backward) {
+  const Call& call = backward.forward;
+  const CudaScope cuda(call.x);
+  const Backend backend = route_quietly(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.x.numel() == 0) return aten_backward(backward);
+
+  const auto [grad_x, grad_weight, grad_bias, grad_initial_state] = backward.allocate();
+  const Tensor grad_final_state = contiguous_or_undefined(backward.grad_final_state);
+  run(cuda, call,
+      {.result = grad_x.data_ptr(),
+       .state_result = data_or_null(grad_initial_state),
+       .grad_final_state = data_or_null(grad_final_state),
+       .grad_weight = any_floats(grad_weight),
+       .grad_bias = any_floats(grad_bias)},
+      with_contiguous_channels(backward.grad_out));
+  return {grad_x, grad_weight, grad_bias, grad_initial_state};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  Forward::implement<cuda_forward>(library, "_causal_conv1d_fwd");
+  Backward::implement<cuda_backward>(library, "_causal_conv1d_bwd");
+}
+
+}  // namespace torchweld::causal_conv1d

@@ -1,0 +1,92 @@
+// The arguments of causal_conv1d, their checks, and the results that every backend fills.
+#pragma once
+
+#include <tuple>
+
+#include "ops/common/checks.h"
+#include "ops/common/dispatch.h"
+#include "ops/common/routing.h"
+
+namespace torchweld::causal_conv1d {
+
+// out and the final state, which is one-dimensional and empty unless it was asked for.
+using Results = std::tuple<Tensor, Tensor>;
+// Of x, the weight, the bias and the initial state.
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+struct Call {
+  const Tensor& x;
+  const Tensor& weight;
+  const OptionalTensor& bias;
+  const OptionalTensor& initial_state;
+  const OptionalTensor& cu_seqlens;
+  std::optional<std::string_view> activation;
+  bool output_final_state;
+  std::string_view backend;
+
+  c10::SymInt sequences() const { return is_given(cu_seqlens) ? cu_seqlens->sym_size(0) - 1 : x.sym_size(0); }
+  c10::SymDimVector state_shape() const { return {sequences(), x.sym_size(2), weight.sym_size(1) - 1}; }
+
+  Checks check() const {
+    const Checks checks("causal_conv1d", "x", x);
+    checks.rank("x", x, 3, "[batch, tokens, channels]");
+    checks.rank("weight", weight, 2, "[channels, width]");
+    checks.parameter("weight", weight, {x.sym_size(2), weight.sym_size(1)}, "[channels, width]");
+    checks.that(weight.sym_size(1).sym_gt(0), "weight must have a width of at least 1, but has shape ",
+                weight.sym_sizes());
+    checks.parameter("bias", bias, {x.sym_size(2)}, "[channels]");
+    if (is_given(cu_seqlens)) {
+      checks.indices("cu_seqlens", *cu_seqlens);
+      checks.rank("cu_seqlens", *cu_seqlens, 1, "[sequences + 1]");
+      checks.that(cu_seqlens->sym_size(0).sym_gt(0), "cu_seqlens must hold at least its leading 0, but is empty");
+      checks.that(x.sym_size(0).sym_eq(1), "cu_seqlens needs a batch of 1, but x has shape ", x.sym_sizes());
+    }
+    if (is_given(initial_state)) {
+      checks.dtype("initial_state", *initial_state, x.scalar_type());
+      checks.shape("initial_state", *initial_state, state_shape(), "[sequences, channels, width - 1]");
+    }
+    checks.that(!activation || activation == "silu", "activation must be None or \"silu\", but got \"",
+                activation.value_or(""), "\"");
+    return checks;
+  }
+
+  Problem problem() const {
+    return {.op = "causal_conv1d",
+            .dtype = dtype_of(x),
+            .taps = weight.size(1),
+            .longest_axis = std::max({x.size(0) * x.size(1), x.size(2), sequences().expect_int()})};
+  }
+
+  Results allocate() const {
+    return {at::empty_symint(x.sym_sizes(), x.options()),
+            at::empty_symint(output_final_state ? state_shape() : c10::SymDimVector{c10::SymInt(0)}, x.options())};
+  }
+};
+
+struct BackwardCall {
+  const Tensor& grad_out;
+  const OptionalTensor& grad_final_state;
+  Call forward;
+
+  void check() const {
+    const Checks checks = forward.check();
+    checks.matches("grad_out", grad_out, forward.x.scalar_type(), forward.x.sym_sizes());
+    if (is_given(grad_final_state)) {
+      checks.matches("grad_final_state", *grad_final_state, forward.x.scalar_type(), forward.state_shape());
+    }
+  }
+
+  Gradients allocate() const {
+    const auto of = [&](const OptionalTensor& argument) { return empty_gradient(argument, grad_out); };
+    return {of(forward.x), of(forward.weight), of(forward.bias), of(forward.initial_state)};
+  }
+};
+
+using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&,
+                          const OptionalTensor&, std::optional<std::string_view>, bool, std::string_view>;
+using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&>;
+
+Results aten_forward(const Call& call);
+Gradients aten_backward(const BackwardCall& call);
+
+}  // namespace torchweld::causal_conv1d

@@ -1,0 +1,52 @@
+// rope on CUDA tensors: routing, layouts and launches.
+#include "ops/common/cuda.h"
+#include "kernels/rope/params.h"
+#include "ops/rope/shapes.h"
+
+namespace torchweld::rope {
+namespace {
+
+template <bool kBackward>
+Results cuda_turn(const Call& call) {
+  const CudaScope cuda(call.x);
+  const Backend backend = (kBackward ? route_quietly : route)(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || call.x.numel() == 0) return kBackward ? aten_backward(call) : aten_forward(call);
+
+  const auto [out] = call.allocate();
+  const Tensor x = call.x.stride(3) == 1 ? call.x : call.x.contiguous();
+  const auto readable = [&](const Tensor& table) {
+    return (table.dtype() == x.dtype() ? table : table.to(at::kFloat)).contiguous();
+  };
+  const Tensor cos = readable(call.cos), sin = readable(call.sin);
+  const auto size = [&](int axis) { return static_cast<int>(x.size(axis)); };
+  const auto stride = [&](int axis) { return x.size(axis) == 1 ? 0 : x.stride(axis); };
+  const int64_t all_steps = stride(0) | stride(1) | stride(2) | x.size(3) | cos.size(-1);
+  cuda.launch(launch_turn, Params{.dtype = dtype_of(x),
+                                  .aligned = is_aligned(x) && is_aligned(cos) && is_aligned(sin) &&
+                                             all_steps * x.element_size() % 16 == 0,
+                                  .interleaved = call.interleaved,
+                                  .backward = kBackward,
+                                  .batch = size(0),
+                                  .tokens = size(1),
+                                  .heads = size(2),
+                                  .features = size(3),
+                                  .angles = static_cast<int>(cos.size(-1)),
+                                  .x = x.const_data_ptr(),
+                                  .batch_stride = stride(0),
+                                  .token_stride = stride(1),
+                                  .head_stride = stride(2),
+                                  .cos = any_floats(cos),
+                                  .sin = any_floats(sin),
+                                  .tables_have_batch = cos.dim() == 3,
+                                  .result = out.data_ptr()});
+  return {out};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  Turn::implement<cuda_turn<false>>(library, "_rope_fwd");
+  Turn::implement<cuda_turn<true>>(library, "_rope_bwd");
+}
+
+}  // namespace torchweld::rope

@@ -1,0 +1,44 @@
+// The arguments of rope and their checks. Backward turns the upstream gradient the other way, so it takes the same call
+// with that gradient as `x`, and forward need not save `x`.
+#pragma once
+
+#include <tuple>
+
+#include "ops/common/checks.h"
+#include "ops/common/dispatch.h"
+#include "ops/common/routing.h"
+
+namespace torchweld::rope {
+
+using Results = std::tuple<Tensor>;
+
+struct Call {
+  const Tensor& x;
+  const Tensor& cos;
+  const Tensor& sin;
+  bool interleaved;
+  std::string_view backend;
+
+  void check() const {
+    const Checks checks("rope", "x", x);
+    checks.rank("x", x, 4, "[batch, tokens, heads, features]");
+    constexpr std::string_view kAxes = "[tokens, angles] or [batch, tokens, angles]";
+    checks.that(cos.dim() == 2 || cos.dim() == 3, "cos must have shape ", kAxes, ", but has shape ", cos.sym_sizes());
+    const c10::SymDimVector with_batch{x.sym_size(0), x.sym_size(1), cos.sym_size(-1)};
+    checks.parameter("cos", cos, c10::SymIntArrayRef(with_batch).slice(3 - cos.dim()), kAxes);
+    checks.parameter("sin", sin, cos.sym_sizes(), "cos.shape");
+    checks.that((cos.sym_size(-1) * 2).sym_le(x.sym_size(3)), "cos must have one angle for each turned pair, at most ",
+                x.sym_size(3) / 2, ", but has shape ", cos.sym_sizes());
+  }
+
+  Problem problem() const { return {.op = "rope", .dtype = dtype_of(x), .longest_axis = std::ranges::max(x.sizes())}; }
+
+  Results allocate() const { return {at::empty_symint(x.sym_sizes(), x.options())}; }
+};
+
+using Turn = Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, bool, std::string_view>;
+
+Results aten_forward(const Call& call);
+Results aten_backward(const Call& call);
+
+}  // namespace torchweld::rope

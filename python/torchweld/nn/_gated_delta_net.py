@@ -1,0 +1,140 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchweld._ops.causal_conv1d import causal_conv1d
+from torchweld._ops.gated_delta_rule import gated_delta_rule
+from torchweld.nn._rows import RMSNorm
+
+
+class GatedDeltaNet(nn.Module):
+    """A whole Gated DeltaNet layer, with the ``state_dict`` of transformers' ``Qwen3_5GatedDeltaNet``.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_key_heads: Heads of the queries and keys.
+        num_value_heads: A multiple of ``num_key_heads``.
+        key_head_dim: The size of a query or key head.
+        value_head_dim: The size of a value head.
+        conv_kernel_size: The width of the convolution over queries, keys and values.
+        eps: That of the gated norm over each head's output.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_key_heads: int,
+        num_value_heads: int,
+        key_head_dim: int = 128,
+        value_head_dim: int = 128,
+        *,
+        conv_kernel_size: int = 4,
+        eps: float = 1e-6,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = {
+            "hidden_size": hidden_size,
+            "num_key_heads": num_key_heads,
+            "num_value_heads": num_value_heads,
+            "key_head_dim": key_head_dim,
+            "value_head_dim": value_head_dim,
+            "conv_kernel_size": conv_kernel_size,
+        }
+        for name, size in sizes.items():
+            if size < 1:
+                raise ValueError(f"GatedDeltaNet: {name} must be positive, but got {size}")
+        if num_value_heads % num_key_heads:
+            raise ValueError(
+                f"GatedDeltaNet: num_value_heads must be a multiple of num_key_heads, {num_key_heads}, "
+                f"but got {num_value_heads}"
+            )
+        self.hidden_size, self.num_key_heads, self.num_value_heads = hidden_size, num_key_heads, num_value_heads
+        self.key_head_dim, self.value_head_dim = key_head_dim, value_head_dim
+        keys, values = num_key_heads * key_head_dim, num_value_heads * value_head_dim
+        channels = 2 * keys + values
+
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
+
+        self.dt_bias = nn.Parameter(torch.empty(num_value_heads, device=device, dtype=dtype))
+        self.A_log = nn.Parameter(torch.empty(num_value_heads, device=device, dtype=dtype))
+        # Never called: it holds the weight under transformers' key.
+        self.conv1d = nn.Conv1d(
+            channels, channels, conv_kernel_size, groups=channels, bias=False, device=device, dtype=dtype
+        )
+        self.norm = RMSNorm(value_head_dim, eps, device=device, dtype=dtype)
+        self.out_proj = linear(values, hidden_size)
+        self.in_proj_qkv, self.in_proj_z = linear(hidden_size, channels), linear(hidden_size, values)
+        self.in_proj_b, self.in_proj_a = linear(hidden_size, num_value_heads), linear(hidden_size, num_value_heads)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws this module's own parameters, the decay's, as transformers does."""
+        with torch.no_grad():
+            self.dt_bias.fill_(1)
+            self.A_log.uniform_(0.01, 16).log_()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        *,
+        initial_state: tuple[Tensor, Tensor] | None = None,
+        output_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """Mixes each token with those before it.
+
+        Args:
+            hidden_states: ``[B, T, hidden_size]``.
+            initial_state: An earlier call's final state, to continue from.
+            output_final_state: Also return the states of `causal_conv1d` and `gated_delta_rule`, as a pair. Each has
+                one entry for each sequence along its first axis.
+            cu_seqlens: ``[N + 1]`` bounds of sequences packed along ``T``, which needs ``B = 1``.
+
+        Returns:
+            ``[B, T, hidden_size]``, and the final state or None.
+        """
+        if hidden_states.dim() != 3 or hidden_states.shape[2] != self.hidden_size:
+            raise ValueError(
+                f"GatedDeltaNet: hidden_states must have shape [batch, tokens, {self.hidden_size}], "
+                f"but has shape {list(hidden_states.shape)}"
+            )
+        if initial_state is not None and (isinstance(initial_state, Tensor) or len(initial_state) != 2):
+            raise TypeError("GatedDeltaNet: initial_state must be the pair of tensors that an earlier call returned")
+        conv_state, rule_state = initial_state or (None, None)
+
+        qkv, conv_state = causal_conv1d(
+            self.in_proj_qkv(hidden_states),
+            self.conv1d.weight.squeeze(1),
+            activation="silu",
+            initial_state=conv_state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+        )
+        q, k, v = self._split_heads(qkv)
+        mixed, rule_state = gated_delta_rule(
+            q,
+            k,
+            v,
+            self._log_decay(hidden_states),
+            self.in_proj_b(hidden_states).sigmoid(),
+            initial_state=rule_state,
+            output_final_state=output_final_state,
+            qk_l2norm=True,
+            cu_seqlens=cu_seqlens,
+        )
+        out = self.out_proj(self.norm(mixed, self.in_proj_z(hidden_states).view(mixed.shape)).flatten(2))
+        return out, None if conv_state is None or rule_state is None else (conv_state, rule_state)
+
+    def _split_heads(self, qkv: Tensor) -> list[Tensor]:
+        key = (self.num_key_heads, self.key_head_dim)
+        shapes = [key, key, (self.num_value_heads, self.value_head_dim)]
+        parts = qkv.split([heads * size for heads, size in shapes], 2)
+        return [part.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def _log_decay(self, hidden_states: Tensor) -> Tensor:
+        step = self.in_proj_a(hidden_states)
+        wide = torch.promote_types(step.dtype, torch.float32)
+        return -self.A_log.to(wide).exp() * F.softplus(step.to(wide) + self.dt_bias)
