@@ -107,7 +107,8 @@ void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
                 unmasked = mask.queries_of_all(work.tile * kTileKeys, kTileKeys);
     for (int tile = row_tiles.begin; tile < row_tiles.end && work.lane == 0 && plan.shares.key_tiles > 0; ++tile) {
       const int share = plan.shares.origin(work.sequence.batch, work.tile) + tile;
-      check(share >= 0 && share < geometry.batch * plan.shares.first[plan.shares.key_tiles] && shares.insert(share).second,
+      check(share >= 0 && share < geometry.batch * plan.shares.first[plan.shares.key_tiles] &&
+                shares.insert(share).second,
             "each share has a place of its own");
     }
     for (int query = 0; query < work.sequence.q_length && work.lane == 0; ++query) {

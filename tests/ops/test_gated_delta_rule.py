@@ -1,10 +1,11 @@
 import dataclasses
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
 import torchweld
-from tests.registry.gated_delta_rule import SPEC, call, with_resets
+from tests.registry.gated_delta_rule import SIZES, SPEC, call, with_resets
 from tests.support.accuracy import check, rms
 from tests.support.running import assert_same_bits, evaluate, map_tensors
 from tests.support.spec import Maker, kernel_targets, on_targets
@@ -17,7 +18,7 @@ def tokens(arguments, part):
     return arguments | {name: arguments[name][:, part] for name in PER_TOKEN}
 
 
-@pytest.mark.parametrize("name", ["length-1", "length-65", "normalized", "plain", "resets", "no-tokens"])
+@pytest.mark.parametrize("name", ["length-1", "length-65", "normalized", "plain", "resets", "no-tokens", "packed"])
 def test_the_chunked_reference_is_the_recurrence(name):
     arguments = SPEC.samples[name](Maker(dtype=torch.float64))
     returned = [function(**arguments) for function in (chunked_reference, SPEC.reference)]
@@ -53,18 +54,19 @@ def test_gates_may_be_16_bit_or_float32(target):
 
 @on_targets(SPEC)
 def test_other_head_sizes(target):
-    arguments = call(target.maker(), 70, sizes=(24, 40))
+    arguments = call(target.maker(), 70, sizes=(20, 264))
     if target.backend == "aten":
         check(SPEC, target, arguments)
     else:
-        with pytest.raises(ValueError, match="head sizes 128/128, not 24/40"):
+        with pytest.raises(ValueError, match="multiples of 8 up to 256, not 20/264"):
             SPEC.function(**arguments, backend=target.backend)
 
 
 @on_targets(SPEC, choose=kernel_targets)
-def test_a_sequence_does_not_depend_on_its_batch(target):
+@pytest.mark.parametrize("sizes", [(128, 128), (96, 192)], ids=str)
+def test_a_sequence_does_not_depend_on_its_batch(target, sizes):
     """The large batch also takes the other launch shape."""
-    batch = call(target.maker(), 200, batch=20, heads=(2, 4), qk_l2norm=True, backend=target.backend)
+    batch = call(target.maker(), 200, batch=20, heads=(2, 4), sizes=sizes, qk_l2norm=True, backend=target.backend)
     together = evaluate(SPEC, SPEC.function, batch)
 
     def last(tensors):
@@ -73,12 +75,112 @@ def test_a_sequence_does_not_depend_on_its_batch(target):
     assert_same_bits(evaluate(SPEC, SPEC.function, last(batch), upstream=last(together.upstream)), last(together))
 
 
-@on_targets(SPEC, every_dtype=True, choose=kernel_targets)
-@pytest.mark.parametrize("g", [(-1e-5, 0.0), (-0.1, 0.0)], ids=["long-memory", "short-memory"])
-def test_error_does_not_grow_with_length(target, g):
-    arguments = call(target.maker(), 32768, heads=(1, 1), g=g, qk_l2norm=True)
+def assert_within_limits(target, arguments):
+    """For calls too long to differentiate token by token. The chunked reference is tested against that above."""
     actual = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend})
-    truth = evaluate(SPEC, chunked_reference, map_tensors(torch.Tensor.double, arguments), upstream=actual.upstream)
+    wide = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
+    truth = evaluate(SPEC, chunked_reference, wide, upstream=actual.upstream)
     for name, tensor in actual.items():
         limit = SPEC.limits[name][target.dtype == torch.float16]
         assert rms(tensor - truth[name]) < limit * rms(truth[name]), name
+
+
+@on_targets(SPEC, every_dtype=True, choose=kernel_targets)
+@pytest.mark.parametrize("g", [(-1e-5, 0.0), (-0.1, 0.0)], ids=["long-memory", "short-memory"])
+@pytest.mark.parametrize("heads", [1, 24], ids=["split", "whole"])
+def test_error_does_not_grow_with_length(target, g, heads):
+    assert_within_limits(
+        target,
+        call(target.maker(), 32768, heads=(1, heads), sizes=(128, 128 if heads == 1 else 72), g=g, qk_l2norm=True),
+    )
+
+
+@pytest.mark.full
+@on_targets(SPEC, choose=kernel_targets)
+def test_32768_correlated_tokens_follow_the_recurrence(target):
+    arguments = call(target.maker(), 32768, heads=(1, 1), g=(-1e-3, 0.0), likeness=0.3, qk_l2norm=True)
+    truth = SPEC.reference(**map_tensors(lambda tensor: tensor.cpu().double(), arguments))
+    for actual, expected in zip(SPEC.function(**arguments, backend=target.backend), truth, strict=True):
+        assert rms(actual.cpu() - expected) < SPEC.limits["out"][0] * rms(expected)
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("sizes", [(128, 128), *SIZES], ids=str)
+def test_splitting_keeps_the_whole_history(target, sizes):
+    """Writes are so weak that the initial state still fills the last one, after many segments."""
+    bounds = [0, 700, 700, 4100, 4130] if sizes[0] % 64 or sizes[0] == 128 else None
+    arguments = call(target.maker(), 4200, sizes=sizes, g=(-1e-4, 0.0), beta=(0.0, 0.02), bounds=bounds)
+    assert_within_limits(target, arguments)
+
+
+@pytest.mark.sanitize
+@on_targets(SPEC, choose=kernel_targets)
+def test_a_split_call_repeats(target):
+    arguments = call(target.maker(), 4096, heads=(1, 1), sizes=(96, 40), bounds=[0, 1100], backend=target.backend)
+    assert_same_bits(*(evaluate(SPEC, SPEC.function, arguments) for _ in range(2)))
+
+
+@on_targets(SPEC)
+def test_packed_equals_one_by_one_and_nothing_leaks(target):
+    bounds = [0, 70, 80, 80, 230]
+    packed = call(target.maker(), 240, bounds=bounds, qk_l2norm=True, backend=target.backend)
+    for name in PER_TOKEN:
+        packed[name][:, 70:80] = packed[name][:, 230:] = torch.nan
+    together = evaluate(SPEC, SPEC.function, packed)
+    assert not any(tensor[:, 230:].any() for name, tensor in together.items() if "state" not in name)
+    for index, (begin, end) in enumerate(pairwise(bounds)):
+
+        def cut(tensors, index=index, part=slice(begin, end)):  # noqa: B008
+            sized = {
+                name: x[index : index + 1] if "state" in name else x[:, part]
+                for name, x in tensors.items()
+                if torch.is_tensor(x) and name != "cu_seqlens"
+            }
+            return {name: x for name, x in tensors.items() if not torch.is_tensor(x)} | sized
+
+        if begin != 70:
+            assert_same_bits(evaluate(SPEC, SPEC.function, cut(packed), upstream=cut(together.upstream)), cut(together))
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("longest", [3, 30], ids=["recurrent", "chunked"])
+def test_more_sequences_than_a_block_has_threads(target, longest):
+    make = target.maker()
+    lengths = [make.random.randint(0, longest) for _ in range(2500)]
+    arguments = call(make, sum(lengths), sizes=(16, 8), bounds=[0, *accumulate(lengths)], backend=target.backend)
+    arguments["cu_seqlens"] = arguments["cu_seqlens"].long()
+    out, state = SPEC.function(**arguments)
+    # As a dense batch, padded with tokens that change nothing.
+    present = torch.arange(longest, device="cuda") < make.indices(lengths)[:, None]
+    dense = {name: arguments[name].new_zeros(*present.shape, *arguments[name].shape[2:]) for name in PER_TOKEN}
+    for name, tensor in dense.items():
+        tensor[present] = arguments[name][0]
+    expected_out, expected_state = SPEC.function(**arguments | dense | {"cu_seqlens": None})
+    assert torch.equal(out[0], expected_out[present]) and torch.equal(state, expected_state)
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("length", [12, 300, 4200], ids=["recurrent", "chunked", "split"])
+def test_a_graph_replays_with_new_bounds(target, length):
+    captured = call(target.maker(), length, bounds=[0, 1, 2, length], backend=target.backend)
+    fresh = captured | {"cu_seqlens": target.maker().indices([0, length // 2, length // 2, length - 3])}
+    expected = evaluate(SPEC, SPEC.function, fresh)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = evaluate(SPEC, SPEC.function, captured, upstream=expected.upstream)
+    captured["cu_seqlens"].copy_(fresh["cu_seqlens"])
+    graph.replay()
+    assert_same_bits(actual, expected)
+
+
+@on_targets(SPEC)
+def test_generation_continues_a_prefill(target):
+    arguments = call(target.maker(), 110, batch=2, qk_l2norm=True)
+    truth, final_state = SPEC.reference(**map_tensors(torch.Tensor.double, arguments))
+    state, outputs = arguments["initial_state"], []
+    for begin, end in pairwise([0, 100, 101, 102, 110]):
+        step = tokens(arguments, slice(begin, end)) | {"initial_state": state, "backend": target.backend}
+        out, state = SPEC.function(**step)
+        outputs.append(out)
+    assert rms(torch.cat(outputs[1:], 1) - truth[:, 100:]) < 0.005 * rms(truth[:, 100:])
+    assert rms(state - final_state) < 0.005 * rms(final_state)

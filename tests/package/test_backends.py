@@ -21,11 +21,10 @@ ATTENTION = {
     (10, 0): ("sm80", True),
     (12, 0): ("sm80", False),
 }
-HOPPER_ONLY = dict.fromkeys(ATTENTION, ("aten", True)) | {(9, 0): ("sm90", False)}
 ANY_MODERN_GPU = dict.fromkeys(ATTENTION, ("sm80", False)) | {(7, 5): ("aten", True)}
 ROUTES = {
     "attention": ATTENTION,
-    "gated_delta_rule": HOPPER_ONLY,
+    "gated_delta_rule": ATTENTION,
     "cross_entropy": ANY_MODERN_GPU,
     "linear_loss": ANY_MODERN_GPU,
     "group_norm": ANY_MODERN_GPU,

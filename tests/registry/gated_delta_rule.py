@@ -6,7 +6,19 @@ from tests.support.accuracy import GATE_GRADIENT, MATRIX_GRADIENT, MATRIX_OUTPUT
 from tests.support.spec import OpSpec
 
 
-def call(make, tokens, batch=1, heads=(1, 2), sizes=(128, 128), g=None, beta=None, state=True, likeness=0.0, **options):
+def call(
+    make,
+    tokens,
+    batch=1,
+    heads=(1, 2),
+    sizes=(128, 128),
+    g=None,
+    beta=None,
+    state=True,
+    likeness=0.0,
+    bounds=None,
+    **options,
+):
     """`likeness` is how much the keys share one direction. `g` and `beta` are constants or (low, high)."""
 
     def gate(value, default, dtype):
@@ -26,9 +38,15 @@ def call(make, tokens, batch=1, heads=(1, 2), sizes=(128, 128), g=None, beta=Non
         "g": gate(g, (-0.1, 0.0), make.wide),
         "beta": gate(beta, (0.0, 1.0), make.dtype),
     }
+    if bounds is not None:
+        arguments["cu_seqlens"] = make.indices(bounds)
     if state:
-        arguments["initial_state"] = make.normal(batch, heads[1], *sizes, dtype=make.wide)
+        sequences = batch if bounds is None else len(bounds) - 1
+        arguments["initial_state"] = make.normal(sequences, heads[1], *sizes, dtype=make.wide)
     return arguments | {"output_final_state": True} | options
+
+
+SIZES = [(64, 64), (64, 128), (96, 192), (192, 96), (128, 256), (256, 256), (24, 40), (200, 72)]
 
 
 def with_resets(make):
@@ -47,10 +65,14 @@ def with_zero_rows(make):
 def draw(make):
     random = make.random
     key_heads = random.randint(1, 2)
+    tokens = random.choice([random.randint(2, 9), random.randint(60, 70), random.randint(100, 200)])
+    packed = random.random() < 0.4
     return call(
         make,
-        random.choice([random.randint(2, 9), random.randint(60, 70), random.randint(100, 200)]),
-        batch=random.randint(1, 2),
+        tokens,
+        batch=1 if packed else random.randint(1, 2),
+        bounds=[0, *sorted(random.choices(range(tokens + 1), k=2)), tokens] if packed else None,
+        sizes=(8 * random.randint(4, 32), 8 * random.randint(4, 32)),
         heads=(key_heads, key_heads * random.randint(1, 3)),
         g=(random.choice([-0.01, -1.0, -8.0]), 0.0),
         beta=(0.0, random.choice([1.0, 2.0])),
@@ -68,9 +90,16 @@ SPEC = OpSpec(
     typical=lambda make, length: call(make, length, batch=2, heads=(2, 4), qk_l2norm=True),
     tiny=partial(call, tokens=67, sizes=(3, 2), qk_l2norm=True),
     samples={
-        **{f"length-{n}": partial(call, tokens=n) for n in (1, 63, 64, 65, 257)},
+        **{f"length-{n}": partial(call, tokens=n) for n in (1, 8, 9, 63, 64, 65, 257)},
         **{f"g={g}": partial(call, tokens=130, g=g) for g in (0.0, -1e-6, -5.0, -30.0, -1e4, -torch.inf)},
         **{f"beta={beta}": partial(call, tokens=70, beta=beta) for beta in (0.0, 1.0, (0.0, 2.0))},
+        **{f"sizes-{k}-{v}": partial(call, tokens=130, sizes=(k, v), qk_l2norm=True) for k, v in SIZES},
+        **{f"step-{k}-{v}": partial(call, tokens=2, batch=2, sizes=(k, v), qk_l2norm=True) for k, v in SIZES[1::2]},
+        "packed": partial(call, tokens=200, bounds=[0, 0, 1, 66, 66, 195, 195], heads=(2, 4)),
+        "packed-with-spare-rows": partial(call, tokens=70, bounds=[0, 30, 64], heads=(1, 3), state=False),
+        "packed-steps": partial(call, tokens=14, bounds=[0, 1, 1, 12, 13]),
+        "packed-nothing": partial(call, tokens=9, bounds=[0, 0]),
+        "packed-no-sequence": partial(call, tokens=9, bounds=[0]),
         "plain": partial(call, tokens=130, heads=(2, 2), state=False, output_final_state=False),
         "normalized": partial(call, tokens=130, heads=(2, 6), qk_l2norm=True, scale=0.5),
         "many-heads": partial(call, tokens=66, batch=2, heads=(17, 34)),
@@ -94,6 +123,10 @@ SPEC = OpSpec(
         (lambda call: {"initial_state": call["initial_state"][:1]}, ValueError, "initial_state must have shape"),
         (lambda call: {"initial_state": call["initial_state"].half()}, TypeError, "initial_state must be float32"),
         (lambda call: {"scale": float("inf")}, ValueError, "scale must be finite"),
+        (lambda call: {"cu_seqlens": torch.tensor([0, 5, 70])}, ValueError, "cu_seqlens needs a batch of 1"),
+        (lambda call: {"cu_seqlens": torch.tensor([0.0, 70])}, TypeError, "cu_seqlens must be .*int32"),
+        (lambda call: {"cu_seqlens": torch.tensor([[0, 70]])}, ValueError, "cu_seqlens must have 1 dimension"),
+        (lambda call: {"cu_seqlens": torch.arange(0)}, ValueError, "cu_seqlens must start with 0"),
     ],
     limits={
         **dict.fromkeys(["out", "final_state"], MATRIX_OUTPUT),
@@ -101,6 +134,10 @@ SPEC = OpSpec(
         **dict.fromkeys(["dg", "dbeta"], GATE_GRADIENT),
     },
     result_names=lambda arguments: ["out", "final_state"] if arguments.get("output_final_state") else ["out"],
+    bad_indices={
+        name: (partial(call, tokens=70, bounds=bounds), "cu_seqlens")
+        for name, bounds in {"falling": [0, 60, 5, 70], "late-start": [3, 70], "past-the-end": [0, 5, 2**30]}.items()
+    },
     huge={
         "many-states": (10923, lambda make, batch: call(make, 3, batch, (2, 6))),
         "past-2^32": (66000, lambda make, batch: call(make, 2, batch, (1, 4), state=False)),

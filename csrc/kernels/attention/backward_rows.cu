@@ -86,8 +86,10 @@ __device__ __forceinline__ Accumulator<kColumns> sum_shares(const BackwardParams
   Accumulator<kColumns> gradient{};
   for (int key_tile = 0; key_tile < shares.key_tiles; ++key_tile) {
     if (!shares.row_tiles[key_tile].contains(work.tile)) continue;
-    const uint32_t record = (shares.origin(work.sequence.batch, key_tile) + work.tile) * params.sizes.q_heads + work.lane;
-    const auto share = take_over<Fragment<T, kColumns>>(part_share<kColumns>(params.plan, record, threadIdx.x / kHalfThreads));
+    const uint32_t record =
+        (shares.origin(work.sequence.batch, key_tile) + work.tile) * params.sizes.q_heads + work.lane;
+    const auto share =
+        take_over<Fragment<T, kColumns>>(part_share<kColumns>(params.plan, record, threadIdx.x / kHalfThreads));
     gradient.for_each([&](float& value, int half, int slot) { value += share(half, slot); });
   }
   return gradient;
@@ -113,10 +115,11 @@ __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__
   const int warp = threadIdx.x / kWarpSize;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int query = work.tile * kBackwardRows + warp % 4 * 16 + (kTransposed ? 2 * row_in_warp(0) + half : row_in_warp(half));
-    write_split_row<T>(params.sizes, params.grad_q, gradient, half, has_shares ? 1.f : params.scale, query < work.sequence.q_length,
-                       work.sequence.batch, work.sequence.q_first + query * params.geometry.dilation, work.lane,
-                       warp / 4 * kColumns);
+    const int query =
+        work.tile * kBackwardRows + warp % 4 * 16 + (kTransposed ? 2 * row_in_warp(0) + half : row_in_warp(half));
+    write_split_row<T>(params.sizes, params.grad_q, gradient, half, has_shares ? 1.f : params.scale,
+                       query < work.sequence.q_length, work.sequence.batch,
+                       work.sequence.q_first + query * params.geometry.dilation, work.lane, warp / 4 * kColumns);
   }
 }
 

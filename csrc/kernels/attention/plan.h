@@ -10,7 +10,10 @@
 
 namespace torchweld::attention {
 
-inline int knob(const char* name, int otherwise = 0) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
+inline int knob(const char* name, int otherwise = 0) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : otherwise;
+}  // KNOB
 
 struct Sizes {
   int q_heads, k_heads;
@@ -76,8 +79,8 @@ TORCHWELD_HOST_DEVICE Range row_tiles_of(const Mask& mask, int key_tile, int til
   return queries.size() == 0 ? Range{} : Range{queries.begin / kBackwardRows, ceil_div(queries.end, kBackwardRows)};
 }
 
-// Float32 sums of q's gradient are cleared, fetched, written back and read: 16 bytes for each number. Where a query meets
-// few key tiles, it is cheaper that each stores its own share in 16 bits.
+// Float32 sums of q's gradient are cleared, fetched, written back and read: 16 bytes for each number. Where a query
+// meets few key tiles, it is cheaper that each stores its own share in 16 bits.
 struct Shares {
   static constexpr int kMostKeyTiles = 4;
   int key_tiles;  // 0: there are sums instead
@@ -228,8 +231,8 @@ inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, in
 }
 
 // `spare` is aligned memory that may be used until the main kernel ends.
-inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, const BackwardKernel& kernel, bool deterministic,
-                                  Arena& arena, std::span<std::byte> spare = {}) {
+inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, const BackwardKernel& kernel,
+                                  bool deterministic, Arena& arena, std::span<std::byte> spare = {}) {
   const int tile_keys = kernel.tile_keys, most_blocks = kernel.most_blocks;
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
@@ -254,8 +257,10 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
   const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
   const bool fits_spare = row_tiles * sizeof(RowTerms) <= spare.size();
   plan.row_terms = fits_spare ? reinterpret_cast<RowTerms*>(spare.data()) : arena.take<RowTerms>(row_tiles);
-  const int64_t shares = planning::narrow(int64_t{geometry.batch} * plan.shares.first[plan.shares.key_tiles] * sizes.q_heads);
-  plan.grad_q_sums = arena.take<float>((plan.shares.key_tiles > 0 ? shares : 2 * row_tiles) * kBackwardRows * plan.padded_key_dim / 2);
+  const int64_t shares =
+      planning::narrow(int64_t{geometry.batch} * plan.shares.first[plan.shares.key_tiles] * sizes.q_heads);
+  plan.grad_q_sums =
+      arena.take<float>((plan.shares.key_tiles > 0 ? shares : 2 * row_tiles) * kBackwardRows * plan.padded_key_dim / 2);
   plan.turns = chained ? arena.take<int>(kMostGradQParts * row_tiles) : nullptr;
   return plan;
 }

@@ -5,6 +5,10 @@
 
 namespace torchweld::attention {
 
+struct Nothing {
+  __device__ __forceinline__ void operator()() const {}
+};
+
 template <class T, bool kGeneral>
 class QueryRows {
  public:
@@ -30,18 +34,20 @@ class QueryRows {
     }
   }
 
-  // Gives the weights of the keys from `first_key`, and brings `out` to their scale.
-  template <int kKeys, int kValueDim>
-  __device__ __forceinline__ auto absorb(Accumulator<kKeys>& scores, int first_key, Accumulator<kValueDim>& out) {
+  // Gives the weights of the keys from `first_key`, and brings `out` to their scale. `await_out` is called before that.
+  template <int kKeys, int kValueDim, class Await = Nothing>
+  __device__ __forceinline__ auto absorb(Accumulator<kKeys>& scores, int first_key, Accumulator<kValueDim>& out,
+                                         const Await& await_out = {}) {
     if constexpr (Softmax::kFloat8) {
-      if (__any_sync(kWholeWarp, !(descaled_ > 0))) scores.for_each([&](float& score, int, int) { score *= descaled_; });
+      if (__any_sync(kWholeWarp, !(descaled_ > 0)))
+        scores.for_each([&](float& score, int, int) { score *= descaled_; });
     }
     if constexpr (kGeneral) cap_scores(params_, scale(), scores);
     if (!item_.unmasked.covers(first_key, kKeys)) {
       mask_scores(scores, first_key, [&](int half) { return visible_[half]; });
     }
     const bool must_search = first_key == item_.first_key || params_.row_maxima;
-    auto weights = softmax_.absorb(scores, unit() * kLog2e, must_search, out);
+    auto weights = softmax_.absorb(scores, unit() * kLog2e, must_search, out, await_out);
     if (kGeneral && params_.dropout_seed) {
 #pragma unroll
       for (int index = 0; index < weights.kDepth / 4; ++index) {

@@ -71,16 +71,17 @@ struct RunningSoftmax {
   float largest[2] = {-kInfinity, -kInfinity};  // of the raw scores that were searched
   float sum[2] = {};                            // of this thread's columns only
 
-  // Rounded once, so that every use agrees on it. In FP8 the largest weight is 64, which keeps small ones from vanishing.
+  // Rounded once, so that every use agrees on it. In FP8 the largest weight is 64, which keeps small ones from
+  // vanishing.
   __device__ __forceinline__ float origin(int half, float log2_unit) const {
     const float at_largest = __fmul_rn(largest[half], log2_unit);
     return kFloat8 ? at_largest - 6 : at_largest;
   }
 
   // Gives a tile's weights, after moving the origin if `must_search` or if they would be too large.
-  template <int kKeys, int kValueDim>
+  template <int kKeys, int kValueDim, class Await>
   __device__ __forceinline__ Weights<kKeys> absorb(const Accumulator<kKeys>& scores, float log2_unit, bool must_search,
-                                                   Accumulator<kValueDim>& out) {
+                                                   Accumulator<kValueDim>& out, const Await& await_out) {
     Weights<kKeys> weights;
     float tile_sums[2];
     const auto weigh = [&](float first_origin, float second_origin) {
@@ -97,6 +98,7 @@ struct RunningSoftmax {
       must_search = !__all_sync(kWholeWarp, are_in_range(weights, tile_sums[0] + tile_sums[1]));
     }
     if (must_search) {
+      await_out();
       const float first_origin = move_origin(scores, 0, log2_unit, out);
       weigh(first_origin, move_origin(scores, 1, log2_unit, out));
     }

@@ -34,7 +34,8 @@ cudaError_t launch_forward_around(const ForwardParams& params, cudaStream_t stre
 }
 
 template <class Launcher>
-cudaError_t launch_backward_around(const BackwardParams& params, bool transposes_sums, cudaStream_t stream, const Launcher& main) {
+cudaError_t launch_backward_around(const BackwardParams& params, bool transposes_sums, cudaStream_t stream,
+                                   const Launcher& main) {
   const BackwardPlan& plan = params.plan;
   if (plan.schedule.sequences) TORCHWELD_TRY(launch_tables(params.geometry, plan.schedule, &plan.row_tiling, stream));
   TORCHWELD_TRY(launch_prepare_rows(params, stream));

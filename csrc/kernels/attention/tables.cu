@@ -3,7 +3,7 @@
 #include <cassert>
 
 #include "kernels/attention/steps.cuh"
-#include "kernels/common/reduce.cuh"
+#include "kernels/common/block_scan.cuh"
 
 namespace torchweld::attention {
 namespace {
@@ -19,15 +19,7 @@ __device__ void require(bool holds, Geometry::Fault fault) {
 
 // Numbers this thread's tiles after those of lower threads. `total` counts all tiles so far.
 __device__ void number_tiles(const Tiling& tiling, const Sequence& sequence, int entry, int entries, int& total) {
-  __shared__ int of_warps[kWarpSize];
-  const int tiles = tiling.tiles_of(sequence), through_mine = running_sum(tiles);
-  __syncthreads();
-  if (lane_index() == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = through_mine;
-  __syncthreads();
-  // cppcheck-suppress legacyUninitvar ; other threads wrote it
-  const int of_warp = of_warps[lane_index()];
-  const int first = total + reduce_lanes(lane_index() < threadIdx.x / kWarpSize ? of_warp : 0) + through_mine - tiles;
-  total += reduce_lanes(of_warp);
+  const int tiles = tiling.tiles_of(sequence), first = take_numbers(tiles, total);
   if (entry <= entries) tiling.first_tiles[entry] = first;
   // Bounds that fall somewhere further on can claim too many tiles before their check fails.
   for (int tile = max(first, 0); tile < min(first + tiles, tiling.capacity); ++tile) tiling.owners[tile] = entry;

@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(true))
     // The next run's first tokens also send gradients to this one's last.
     const int top = min(segment.end + kHistory, segment.length) - 1;
     const int64_t x_stride = params.x.token_stride, grad_stride = params.grad_out.token_stride;
-    const auto cursor = [=, oldest = top + 1 - kHistory, x = run.start_of(params.x, segment) + (top + 1 - kHistory) * x_stride,
+    const auto cursor = [=, oldest = top + 1 - kHistory,
+                         x = run.start_of(params.x, segment) + (top + 1 - kHistory) * x_stride,
                          grad_out = run.start_of(params.grad_out, segment) + (top + 1) * grad_stride]() mutable {
       return std::array{Source<T>{x -= x_stride, --oldest >= 0}, Source<T>{grad_out -= grad_stride}};
     };

@@ -40,7 +40,9 @@ class Run {
   __device__ __forceinline__ bool is_usual() const { return kAligned && params_.width == kTaps && params_.silu; }
 
   template <bool kUsual = false>
-  __device__ __forceinline__ bool has_tap(int tap) const { return kUsual || tap >= kTaps - params_.width; }
+  __device__ __forceinline__ bool has_tap(int tap) const {
+    return kUsual || tap >= kTaps - params_.width;
+  }
 
   __device__ __forceinline__ void load_filter() {
     with_elements(params_.weight, [&]<class Element>(const Element* elements) {

@@ -104,8 +104,8 @@ struct Source {
 };
 
 // Hands a thread its columns of `kTensors` rows at each turn, and keeps the next `kDepth` turns on their way. Each call
-// of the `Cursor`, which is copied, gives the next turn's sources. Aligned rows wait in a ring in shared memory, where a
-// thread reads only what it copied itself and so needs no barrier. cp.async cannot move the others, which wait in L2.
+// of the `Cursor`, which is copied, gives the next turn's sources. Aligned rows wait in a ring in shared memory, where
+// a thread reads only what it copied itself and so needs no barrier. cp.async cannot move the others, which wait in L2.
 template <class T, int kCount, bool kAligned, int kTensors, int kDepth, class Cursor>
 class RowFeed {
   using Mine = Columns<T, kCount, kAligned>;
@@ -141,7 +141,8 @@ class RowFeed {
     } else {
       const Sources sources = taking_();
 #pragma unroll
-      for (int tensor = 0; tensor < kTensors; ++tensor) rows[tensor] = columns_.load(sources[tensor].row, sources[tensor].exists);
+      for (int tensor = 0; tensor < kTensors; ++tensor)
+        rows[tensor] = columns_.load(sources[tensor].row, sources[tensor].exists);
     }
     request();
   }

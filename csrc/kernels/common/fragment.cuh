@@ -91,14 +91,29 @@ struct PerColumn {
   __device__ __forceinline__ float operator[](int slot) const { return values[slot]; }
 };
 
+// The same, left in memory to spare registers.
+template <int kColumns>
+struct PerColumnInMemory {
+  const float2* pairs;
+
+  __device__ __forceinline__ explicit PerColumnInMemory(const float (&vector)[kColumns])
+      : pairs(reinterpret_cast<const float2*>(vector + first_column())) {}
+
+  __device__ __forceinline__ float operator[](int slot) const {
+    const float2 pair = pairs[slot / 2 * kQuad];
+    return slot % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
 // This lane's address for moving a square of a tile: the 16 vectors from `first + vector`, which are rows or, if
 // `kTransposed`, columns, at the 16 places from 16 * step. An mma's right operand takes the quarters in another order.
 template <bool kTransposed, bool kRight = false, class AnyTile>
 __device__ __forceinline__ uint32_t matrix_row_address(const AnyTile& tile, uint32_t first, int step, int vector = 0) {
   const uint32_t lane = lane_index(), row = lane % 8;
   const uint32_t across = kRight ? lane / 16 * 8 : lane & 8, along = kRight ? lane & 8 : lane / 16 * 8;
-  return tile.address() + (kTransposed ? AnyTile::moved(AnyTile::offset(along + row, first + across), 16 * step, vector)
-                                       : AnyTile::moved(AnyTile::offset(first + across + row, along), vector, 16 * step));
+  return tile.address() + (kTransposed
+                               ? AnyTile::moved(AnyTile::offset(along + row, first + across), 16 * step, vector)
+                               : AnyTile::moved(AnyTile::offset(first + across + row, along), vector, 16 * step));
 }
 
 template <bool kTransposed>
@@ -120,8 +135,8 @@ __device__ __forceinline__ void load_matrices(uint32_t* pairs, uint32_t address)
 template <bool kTransposed>
 __device__ __forceinline__ void store_matrices(const uint32_t* pairs, uint32_t address) {
   if constexpr (kTransposed) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
   } else {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
@@ -145,11 +160,14 @@ __device__ __forceinline__ auto load_fragment(const Tile<kTileRows, kTileColumns
 template <bool kTransposed = false, class T, int kColumns, class AnyTile>
 __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& fragment, AnyTile& tile, int first) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-  static_assert(!kTransposed, "a transposed store needs stmatrix");
 #pragma unroll
   for (int index = 0; index < kColumns / 4; ++index) {
-    const uint32_t offset = AnyTile::offset(first + row_in_warp(index % 2), index / 2 * 8);
-    reinterpret_cast<uint32_t*>(tile.pieces)[offset / 4 + lane_index() % kQuad] = fragment.pairs[index];
+    const int across = first + index % 2 * 8, along = index / 2 * 8, row = lane_index() / kQuad;
+    uint32_t pair = fragment.pairs[index];
+    if constexpr (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    const uint32_t offset = kTransposed ? AnyTile::moved(AnyTile::offset(row, across), along, 0)
+                                        : AnyTile::moved(AnyTile::offset(across + row, 0), 0, along);
+    reinterpret_cast<uint32_t*>(tile.pieces)[offset / 4 + lane_index() % kQuad] = pair;
   }
 #else
 #pragma unroll
@@ -186,7 +204,7 @@ __device__ __forceinline__ AnyFragment take_over(const uint4 (&slots)[AnyFragmen
 template <class T, int kColumns, class Write>
 __device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulator, int half, float factor,
                                           const Write& write) {
-    const int place = lane_index() % kQuad;
+  const int place = lane_index() % kQuad;
 #pragma unroll
   for (int column = 0; column < kColumns; column += 32) {
     uint32_t pairs[kQuad];
@@ -206,7 +224,8 @@ __device__ __forceinline__ void write_row(const Accumulator<kColumns>& accumulat
         pairs[low + bit] = upper ? pairs[low + bit] : received;
       }
     }
-    if (column + 32 <= kColumns || column + 8 * place < kColumns) write(column + 8 * place, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+    if (column + 32 <= kColumns || column + 8 * place < kColumns)
+      write(column + 8 * place, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 

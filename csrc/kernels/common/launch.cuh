@@ -41,7 +41,8 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   constexpr int kDefaultSharedLimit = 48 * 1024;
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
-  if (grid.shared_bytes > kDefaultSharedLimit) TORCHWELD_TRY(allow_all_shared_memory(reinterpret_cast<const void*>(kernel)));
+  if (grid.shared_bytes > kDefaultSharedLimit)
+    TORCHWELD_TRY(allow_all_shared_memory(reinterpret_cast<const void*>(kernel)));
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),

@@ -13,7 +13,8 @@ template <int Rows, int Columns, int SlabColumns = 64>
 struct alignas(1024) Tile {
   static_assert(SlabColumns == 64 || SlabColumns == 32);
   static_assert(Rows % 16 == 0 && Columns % 16 == 0);
-  static constexpr int kRows = Rows, kColumns = Columns, kSlabColumns = SlabColumns, kSlabs = ceil_div(Columns, SlabColumns);
+  static constexpr int kRows = Rows, kColumns = Columns, kSlabColumns = SlabColumns,
+                       kSlabs = ceil_div(Columns, SlabColumns);
   static constexpr int kRowBytes = 2 * SlabColumns, kSlabBytes = Rows * kRowBytes;
 
   uint4 pieces[kSlabs * kSlabBytes / 16];

@@ -2,23 +2,37 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/common/arguments.h"
-#include "kernels/common/integer.h"
+#include "kernels/gated_delta_rule/plan.h"
 
 namespace torchweld::gated_delta_rule {
 
-constexpr int kKeyDim = 128, kValueDim = 128;
+constexpr float kNormEpsilon = 1e-6f;
 
 struct Params {
   Gpu gpu;
   Dtype dtype;
-  int batch, tokens, key_heads, value_heads;
+  Sizes sizes;
   float scale;
   bool normalize;
   HeadTensor q, k, v;
   AnyFloats g, beta;           // [batch, tokens, value_heads]
-  const float* initial_state;  // [batch, value_heads, kKeyDim, kValueDim], as are the other states; null: zeros
-  void* workspace;
+  const float* initial_state;  // [sequences, value_heads, key_dim, value_dim], as are the other states; null: zeros
+  Plan plan;
+
+  TORCHWELD_HOST_DEVICE int64_t gate_index(const TokenSpan& span, int token, int value_head) const {
+    return (int64_t{span.batch} * sizes.tokens + span.first + token) * sizes.value_heads + value_head;
+  }
+
+  // One matrix of an array [entries, value_heads, key_dim, columns], which may be null.
+  template <class Float>
+  TORCHWELD_HOST_DEVICE Float* matrix_in(Float* array, int entry, int value_head, int columns) const {
+    return array ? array + (int64_t{entry} * sizes.value_heads + value_head) * sizes.key_dim * columns : nullptr;
+  }
+
+  template <class Float>
+  TORCHWELD_HOST_DEVICE Float* state_in(Float* states, int entry, int value_head) const {
+    return matrix_in(states, entry, value_head, sizes.value_dim);
+  }
 };
 
 struct ForwardParams : Params {
@@ -34,19 +48,32 @@ struct BackwardParams : Params {
   float* grad_initial_state;  // null: not wanted
 };
 
-// sm90/chunks.cuh lays the workspace out, and asserts these sizes.
-constexpr int kChunk = 64;
-constexpr int64_t kWorkspaceAlignment = 1024, kChunkBytes = 17920, kBackwardChunkBytes = 81920;
+struct TableParams {
+  Chunking chunking;
+  AnyIndices cu_seqlens;
+  int sequences;
+  // Contiguous results with a row for each token. Rows past the last sequence become zeros.
+  struct Rows {
+    void* data;
+    int64_t row_bytes;
+  } results[5];
+};
 
-inline int64_t chunk_records(const Params& params) {
-  return int64_t{params.batch} * params.value_heads * ceil_div(params.tokens, kChunk);
-}
+cudaError_t launch_tables(const TableParams& params, cudaStream_t stream);
+cudaError_t launch_recurrent(const ForwardParams& params, cudaStream_t stream);
+cudaError_t launch_chain(const Params& params, cudaStream_t stream);
 
-inline int64_t workspace_bytes(const Params& params, bool backward) {
-  return kWorkspaceAlignment + chunk_records(params) * (kChunkBytes + backward * kBackwardChunkBytes);
-}
+// The chunked kernels of each backend, for one padded key size.
+template <int kKeyDim>
+struct Sm90 {
+  static cudaError_t forward(const ForwardParams& params, cudaStream_t stream);
+  static cudaError_t backward(const BackwardParams& params, cudaStream_t stream);
+};
 
-cudaError_t launch_forward_sm90(const ForwardParams& params, cudaStream_t stream);
-cudaError_t launch_backward_sm90(const BackwardParams& params, cudaStream_t stream);
+template <int kKeyDim>
+struct Sm80 {
+  static cudaError_t forward(const ForwardParams& params, cudaStream_t stream);
+  static cudaError_t backward(const BackwardParams& params, cudaStream_t stream);
+};
 
 }  // namespace torchweld::gated_delta_rule

@@ -198,8 +198,8 @@ struct Tile {
 // Byte offsets of the scratch arrays. Each holds pairs of numbers. Unless the plan is fused, the tiles' sums come
 // first: double [batch, channels, splits].
 struct Workspace {
-  int64_t channel_sums;   // float [batch, channels], in backward
-  int64_t group_means;    // float [batch, groups], in backward unless fused
+  int64_t channel_sums;  // float [batch, channels], in backward
+  int64_t group_means;   // float [batch, groups], in backward unless fused
   int64_t bytes;
 
   TORCHWELD_HOST_DEVICE Workspace(const Sizes& sizes, const Plan& plan, bool backward)

@@ -52,7 +52,8 @@ class Mailbox {
       uint4* slots = memory_ + 1 + round % 2 * warps;
       sm90::Barrier& barrier = barriers()[round % 2];
       if (threadIdx.x == 0) barrier.expecting(warps * sizeof(uint4));
-      if (lane_index() < plan_.slices) post(lane_index(), slots + __clusterRelativeBlockRank() * block_warps + warp, of_warp, barrier);
+      if (lane_index() < plan_.slices)
+        post(lane_index(), slots + __clusterRelativeBlockRank() * block_warps + warp, of_warp, barrier);
       barrier.wait(round / 2);
 #pragma unroll 1
       for (int slot = lane_index(); slot < warps; slot += kWarpSize) sums = plus(sums, contents<kSums>(slots + slot));
@@ -70,7 +71,8 @@ class Mailbox {
   __device__ __forceinline__ sm90::Barrier* barriers() const { return reinterpret_cast<sm90::Barrier*>(memory_); }
 
   template <int kSums>
-  __device__ __forceinline__ static void post(int block, uint4* slot, const Floats<kSums>& sums, sm90::Barrier& barrier) {
+  __device__ __forceinline__ static void post(int block, uint4* slot, const Floats<kSums>& sums,
+                                              sm90::Barrier& barrier) {
     asm volatile(
         "{ .reg .b32 slot, bell; mapa.shared::cluster.u32 slot, %1, %0; mapa.shared::cluster.u32 bell, %2, %0; "
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [slot], {%3, %4, %5, %6}, [bell]; }" ::"r"(block),

@@ -47,7 +47,7 @@ struct Variant {
 // Contiguous rows at up to two levels of stride, such as the heads in a slice of a wider projection.
 struct RowTensor {
   const void* data;
-  int64_t row_stride, gap;  // the gap comes after each bundle of rows
+  int64_t row_stride, gap;     // the gap comes after each bundle of rows
   uint32_t reciprocal, shift;  // which divide a row below 2^31 by the size of a bundle
 
   void set_bundles(uint32_t rows_in_bundle, int64_t bundle_stride) {

@@ -80,7 +80,8 @@ Results launch_forward(const CudaScope& cuda, Backend backend, const Call& call,
                                 ? at::empty({plan.splits * lse.size(0), lse.size(1), lse.size(2)}, lse.options())
                                 : Tensor();
   cuda.launch(backend == Backend::kSm90 ? TORCHWELD_SM90(launch_forward_sm90) : launch_forward_sm80,
-              {params, plan, floats_or_null(sink), floats_or_null(row_maxima), call.is_float8(), floats_or_null(descales[0]), floats_or_null(descales[1]), floats_or_null(descales[2])});
+              {params, plan, floats_or_null(sink), floats_or_null(row_maxima), call.is_float8(),
+               floats_or_null(descales[0]), floats_or_null(descales[1]), floats_or_null(descales[2])});
   if (call.return_max_logit) at::amax_out(max_logit, row_maxima.transpose(0, 1), {1, 2});
   return {out, lse, max_logit};
 }
@@ -118,8 +119,7 @@ Gradients cuda_backward(const BackwardCall& backward) {
   // The gradient of q is written last, so until then its memory is spare.
   const std::span spare(static_cast<std::byte*>(grad_q.data_ptr()), grad_q.nbytes());
   const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
-    return plan_backward(params.geometry, params.sizes, kernel, deterministic, arena,
-                         spare);
+    return plan_backward(params.geometry, params.sizes, kernel, deterministic, arena, spare);
   });
 
   // The kernels write a gradient of k and v for each lane, and with the features that they read.
@@ -148,8 +148,9 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const auto collect = [&](Tensor gradient, const Tensor& result, int64_t first_feature) {
     if (gradient.numel() == 0 || gradient.is_same(result)) return;
     if (const int features = static_cast<int>(gradient.size(3)); features == result.size(3)) {
-      return cuda.launch(launch_lane_sum, {params.dtype, result.data_ptr(), gradient.data_ptr(), gradient.numel() / features,
-                                           static_cast<int>(result.size(2) / gradient.size(2)), features});
+      return cuda.launch(launch_lane_sum,
+                         {params.dtype, result.data_ptr(), gradient.data_ptr(), gradient.numel() / features,
+                          static_cast<int>(result.size(2) / gradient.size(2)), features});
     }
     at::sum_out(gradient, result.narrow(3, first_feature, gradient.size(3)).unflatten(2, {gradient.size(2), -1}), 3);
   };

@@ -47,7 +47,8 @@ std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k
   // Drawn here, so that the private ops stay pure and checkpointing replays the mask.
   const OptionalTensor seed = dropout_p > 0 ? at::randint(int64_t{1} << 32, {}, q.options().dtype(at::kLong)) : kAbsent;
 
-  const OptionalTensor q_rope_operand = is_mla ? operands[3].second : kAbsent, k_rope_operand = is_mla ? operands[4].second : kAbsent;
+  const OptionalTensor q_rope_operand = is_mla ? operands[3].second : kAbsent,
+                       k_rope_operand = is_mla ? operands[4].second : kAbsent;
   const Call call{
       .q = operands[0].second,
       .k = operands[1].second,
@@ -72,7 +73,9 @@ std::vector<Tensor> attend(std::string_view op, const Tensor& q, const Tensor& k
       .op = op,
       .backend = backend,
   };
-  const auto [out, lse, max_logit] = is_float8 ? call_forward(Float8Call{detached(q_descale), detached(k_descale), detached(v_descale), call}) : call_forward(call);
+  const auto [out, lse, max_logit] =
+      is_float8 ? call_forward(Float8Call{detached(q_descale), detached(k_descale), detached(v_descale), call})
+                : call_forward(call);
   std::vector<Tensor> results = {packed ? out.squeeze(0) : out};
   if (return_lse) results.push_back(packed ? lse.squeeze(0) : lse);
   if (return_max_logit) results.push_back(max_logit.detach());

@@ -74,7 +74,8 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
       "bool shift, int dilation, float? scale, float? softcap, float dropout_p, bool deterministic, "
       "bool return_max_logit, str op, str backend";
   define(library, "_attention_fwd(" + call + ") -> (Tensor, Tensor, Tensor)");
-  define(library, "_attention_fp8(Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, " + call + ") -> (Tensor, Tensor, Tensor)");
+  define(library, "_attention_fp8(Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, " + call +
+                      ") -> (Tensor, Tensor, Tensor)");
   define(library, "_attention_bwd(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, " + call +
                       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }

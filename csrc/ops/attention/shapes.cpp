@@ -33,11 +33,8 @@ void check_operands(const Checks& checks, const Call& call, std::string_view q_n
 void check_sequences(const Checks& checks, const Call& call) {
   checks.that(call.is_packed() == is_given(call.cu_seqlens_k), "cu_seqlens_q and cu_seqlens_k must be given together");
   if (call.is_packed()) {
-    checks.that(call.q.sym_size(0).sym_eq(1), "cu_seqlens_q needs a batch of 1, but got ", call.q.sym_size(0));
-    checks.indices("cu_seqlens_q", *call.cu_seqlens_q);
+    checks.packing("cu_seqlens_q", *call.cu_seqlens_q, call.q.sym_size(0));
     checks.indices("cu_seqlens_k", *call.cu_seqlens_k);
-    checks.rank("cu_seqlens_q", *call.cu_seqlens_q, 1, "[sequences + 1]");
-    checks.that(call.cu_seqlens_q->sym_size(0).sym_gt(0), "cu_seqlens_q must start with 0, but is empty");
     checks.shape("cu_seqlens_k", *call.cu_seqlens_k, call.cu_seqlens_q->sym_sizes(), "cu_seqlens_q.shape");
   }
   for (const auto& [name, bound] : {std::pair{"seqused_k", &call.seqused_k}, {"leftpad_k", &call.leftpad_k}}) {
@@ -102,7 +99,8 @@ Geometry Call::geometry() const {
 }
 
 void Float8Call::check() const {
-  TORCH_CHECK_TYPE(call.is_float8(), call.op, ": ", q_name(call), " must be float8_e4m3fn, since a descale is given, but is ",
+  TORCH_CHECK_TYPE(call.is_float8(), call.op, ": ", q_name(call),
+                   " must be float8_e4m3fn, since a descale is given, but is ",
                    c10::getDtypeNames(call.q.scalar_type()).first);
   const Checks checks = call.check_with(Checks::of_float8(call.op, q_name(call), call.q));
   const c10::SymInt sequences = call.is_packed() ? call.cu_seqlens_q->sym_size(0) - 1 : call.q.sym_size(0);

@@ -32,10 +32,28 @@ Results widened_forward(const Float8Call& float8) {
     q_rope = widened(*call.q_rope, of_scores, call.cu_seqlens_q);
     k_rope = call.k_rope->to(at::kBFloat16);
   }
-  return call_forward(Call{q, k, v, q_rope, k_rope, call.sink, call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k,
-                           call.leftpad_k, call.dropout_seed, call.left, call.right, call.shift, call.dilation,
-                           call.given_scale, call.softcap, call.dropout_p, call.deterministic, call.return_max_logit,
-                           call.op, call.backend});
+  return call_forward(Call{q,
+                           k,
+                           v,
+                           q_rope,
+                           k_rope,
+                           call.sink,
+                           call.cu_seqlens_q,
+                           call.cu_seqlens_k,
+                           call.seqused_k,
+                           call.leftpad_k,
+                           call.dropout_seed,
+                           call.left,
+                           call.right,
+                           call.shift,
+                           call.dilation,
+                           call.given_scale,
+                           call.softcap,
+                           call.dropout_p,
+                           call.deterministic,
+                           call.return_max_logit,
+                           call.op,
+                           call.backend});
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeExplicitAutograd, library) {

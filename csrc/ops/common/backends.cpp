@@ -35,20 +35,17 @@ std::string head_sizes(const Problem& problem) {
   return std::to_string(problem.key_dim) + "/" + std::to_string(problem.value_dim);
 }
 
-Refusal attention_kernels(const Problem& problem) {
+Refusal unless_small_16_bit_heads(const Problem& problem) {
   if (auto refusal = unless_16_bit(problem)) return refusal;
-  const auto fits = [](int64_t size, int most) { return size > 0 && size <= most && size % 8 == 0; };
-  if (!fits(problem.key_dim, 256) || !fits(problem.value_dim, 256)) {
-    return "it takes key/value head sizes that are multiples of 8 up to 256, not " + head_sizes(problem);
-  }
-  if (!problem.positive_scale) return "it needs a positive scale";
-  return std::nullopt;
+  const auto fits = [](int64_t size) { return size > 0 && size <= 256 && size % 8 == 0; };
+  if (fits(problem.key_dim) && fits(problem.value_dim)) return std::nullopt;
+  return "it takes key/value head sizes that are multiples of 8 up to 256, not " + head_sizes(problem);
 }
 
-Refusal gated_delta_rule_sm90(const Problem& problem) {
-  if (auto refusal = unless_16_bit(problem)) return refusal;
-  if (problem.key_dim == 128 && problem.value_dim == 128) return std::nullopt;
-  return "it takes key/value head sizes 128/128, not " + head_sizes(problem);
+Refusal attention_kernels(const Problem& problem) {
+  if (auto refusal = unless_small_16_bit_heads(problem)) return refusal;
+  if (!problem.positive_scale) return "it needs a positive scale";
+  return std::nullopt;
 }
 
 Refusal unless_up_to_32_bit(const Problem& problem) {
@@ -133,7 +130,7 @@ const std::vector<OpEntry>& op_table() {
        .alternative = "torch.nn.attention.flex_attention",
        .autocast_operands = {"q", "k", "v"}},
       {.name = "gated_delta_rule",
-       .kernels = {{Backend::kSm90, gated_delta_rule_sm90}},
+       .kernels = {{Backend::kSm90, unless_small_16_bit_heads}, {Backend::kSm80, unless_small_16_bit_heads}},
        .alternative = "flash-linear-attention",
        .autocast_operands = {"q", "k", "v"},
        .autocast_states = {"initial_state"}},

@@ -73,6 +73,13 @@ void Checks::matches(std::string_view name, const Tensor& tensor, at::ScalarType
   shape(name, tensor, expected_shape, "");
 }
 
+void Checks::packing(std::string_view name, const Tensor& bounds, const c10::SymInt& batch) const {
+  indices(name, bounds);
+  rank(name, bounds, 1, "[sequences + 1]");
+  that(bounds.sym_size(0).sym_gt(0), name, " must start with 0, but is empty");
+  that(batch.sym_eq(1), name, " needs a batch of 1, but got ", batch);
+}
+
 void Checks::head_groups(std::string_view wide, const c10::SymInt& wide_heads, std::string_view narrow,
                          const c10::SymInt& narrow_heads) const {
   const bool grouped = narrow_heads == 0 ? wide_heads == 0 : wide_heads > 0 && wide_heads % narrow_heads == 0;

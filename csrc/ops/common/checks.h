@@ -29,6 +29,9 @@ class Checks {
   void matches(std::string_view name, const Tensor& tensor, at::ScalarType expected_dtype,
                c10::SymIntArrayRef expected_shape) const;
 
+  // The bounds of sequences that are packed along the tokens of one batch entry. Their values are checked where used.
+  void packing(std::string_view name, const Tensor& bounds, const c10::SymInt& batch) const;
+
   // Each head of `narrow` must serve equally many, and at least one, of `wide`.
   void head_groups(std::string_view wide, const c10::SymInt& wide_heads, std::string_view narrow,
                    const c10::SymInt& narrow_heads) const;

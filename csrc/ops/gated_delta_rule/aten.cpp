@@ -88,7 +88,32 @@ Tensor state_or_zeros(const Call& call, const OptionalTensor& state) {
   return is_given(state) ? *state : at::zeros_symint(call.state_shape(), call.q.options().dtype(wide_dtype(call.q)));
 }
 
-int64_t tokens_to_visit(const Call& call) { return call.g.numel() == 0 ? 0 : call.q.size(1); }
+// Sequences that advance together: a whole dense batch, or one packed sequence.
+struct Run {
+  int64_t begin, end;  // tokens
+  int64_t first_sequence, sequences;
+
+  Tensor of(const Tensor& states) const { return states.narrow(0, first_sequence, sequences); }
+};
+
+// Also zeros those rows of `results` that belong to no sequence.
+std::vector<Run> runs_of(const Call& call, std::initializer_list<Tensor> results) {
+  const int64_t tokens = call.q.size(1);
+  std::vector<Run> runs;
+  if (is_given(call.cu_seqlens)) {
+    const Tensor on_host = call.cu_seqlens->to(at::kCPU, at::kLong).contiguous();
+    const at::IntArrayRef bounds(on_host.const_data_ptr<int64_t>(), on_host.numel());
+    TORCH_CHECK_VALUE(bounds.front() == 0 && std::is_sorted(bounds.begin(), bounds.end()) && bounds.back() <= tokens,
+                      "gated_delta_rule: cu_seqlens must rise from 0 to at most the ", tokens, " tokens");
+    for (int64_t index = 0; index + 1 < on_host.numel(); ++index)
+      runs.push_back({bounds[index], bounds[index + 1], index, 1});
+    for (const Tensor& result : results) result.slice(1, bounds.back()).zero_();
+  } else {
+    runs.push_back({0, tokens, 0, call.q.size(0)});
+  }
+  for (Run& run : runs) run.end = call.g.numel() == 0 ? run.begin : run.end;
+  return runs;
+}
 
 // Writes one chunk's gradients, and returns that of the state that entered it.
 Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_next, const Tensor& grad_out,
@@ -127,35 +152,42 @@ Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_nex
 
 Results aten_forward(const Call& call) {
   const Results results = call.allocate();
-  Tensor state = state_or_zeros(call, call.initial_state);
-  for_each_block(tokens_to_visit(call), kChunk, [&](int64_t start, int64_t length) {
-    const Chunk chunk(call, start, length);
-    const Tensor writes = chunk.beta * chunk.deltas(state);
-    chunk.write(std::get<0>(results), chunk.scores.matmul(writes).addcmul_(chunk.from_start, chunk.q.matmul(state)));
-    state = chunk.next_state(state, writes);
-  });
-  if (call.output_final_state) std::get<1>(results).copy_(state);
+  const Tensor &out = std::get<0>(results), initial_states = state_or_zeros(call, call.initial_state);
+  for (const Run& run : runs_of(call, {out})) {
+    Tensor state = run.of(initial_states);
+    for_each_block(run.end - run.begin, kChunk, [&](int64_t start, int64_t length) {
+      const Chunk chunk(call, run.begin + start, length);
+      const Tensor writes = chunk.beta * chunk.deltas(state);
+      chunk.write(out, chunk.scores.matmul(writes).addcmul_(chunk.from_start, chunk.q.matmul(state)));
+      state = chunk.next_state(state, writes);
+    });
+    if (call.output_final_state) run.of(std::get<1>(results)).copy_(state);
+  }
   return results;
 }
 
 Gradients aten_backward(const BackwardCall& backward) {
   const Call& call = backward.forward;
   const Gradients gradients = backward.allocate();
-  const int64_t tokens = tokens_to_visit(call);
+  const auto& [grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state] = gradients;
+  const Tensor initial_states = state_or_zeros(call, call.initial_state);
+  const Tensor grad_final_states = state_or_zeros(call, backward.grad_final_state);
 
-  std::vector<Tensor> entering = {state_or_zeros(call, call.initial_state)};
-  for (int64_t start = 0; start + kChunk < tokens; start += kChunk) {
-    const Chunk chunk(call, start, kChunk);
-    entering.push_back(chunk.next_state(entering.back(), chunk.beta * chunk.deltas(entering.back())));
-  }
+  for (const Run& run : runs_of(call, {grad_q, grad_k, grad_v, grad_g, grad_beta})) {
+    std::vector<Tensor> entering = {run.of(initial_states)};
+    for (int64_t start = run.begin; start + kChunk < run.end; start += kChunk) {
+      const Chunk chunk(call, start, kChunk);
+      entering.push_back(chunk.next_state(entering.back(), chunk.beta * chunk.deltas(entering.back())));
+    }
 
-  Tensor grad_state = state_or_zeros(call, backward.grad_final_state);
-  for (; tokens > 0 && !entering.empty(); entering.pop_back()) {
-    const int64_t start = (std::ssize(entering) - 1) * kChunk;
-    const Chunk chunk(call, start, std::min(kChunk, tokens - start));
-    grad_state = step_back(chunk, entering.back(), grad_state, chunk.read(backward.grad_out), gradients);
+    Tensor grad_state = run.of(grad_final_states);
+    for (; run.end > run.begin && !entering.empty(); entering.pop_back()) {
+      const int64_t start = run.begin + (std::ssize(entering) - 1) * kChunk;
+      const Chunk chunk(call, start, std::min(kChunk, run.end - start));
+      grad_state = step_back(chunk, entering.back(), grad_state, chunk.read(backward.grad_out), gradients);
+    }
+    if (is_given(call.initial_state)) run.of(grad_initial_state).copy_(grad_state);
   }
-  if (is_given(call.initial_state)) std::get<5>(gradients).copy_(grad_state);
   return gradients;
 }
 

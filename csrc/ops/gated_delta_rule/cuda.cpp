@@ -6,9 +6,27 @@
 namespace torchweld::gated_delta_rule {
 namespace {
 
+// States are read as vectors.
+Tensor aligned_or_undefined(const OptionalTensor& state) {
+  const Tensor contiguous = contiguous_or_undefined(state);
+  return !contiguous.defined() || is_aligned(contiguous) ? contiguous : contiguous.clone();
+}
+
+Sizes sizes_of(const Call& call) {
+  const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); };
+  return {.batch = size(call.q, 0),
+          .tokens = size(call.q, 1),
+          .key_heads = size(call.q, 2),
+          .value_heads = size(call.v, 2),
+          .key_dim = size(call.q, 3),
+          .value_dim = size(call.v, 3),
+          .is_packed = is_given(call.cu_seqlens),
+          .sequences = static_cast<int>(call.sequences().expect_int())};
+}
+
 // Owns what the kernels read, where that is not the caller's own tensor, and their scratch memory.
 struct Inputs {
-  Tensor q, k, v, g, beta, initial_state, scratch;
+  Tensor q, k, v, g, beta, initial_state, cu_seqlens, scratch;
   Params params;
 
   Inputs(const CudaScope& cuda, const Call& call, bool backward)
@@ -17,13 +35,11 @@ struct Inputs {
         v(with_aligned_heads(call.v)),
         g(call.g.contiguous()),
         beta(call.beta.contiguous()),
-        initial_state(contiguous_or_undefined(call.initial_state)),
+        initial_state(aligned_or_undefined(call.initial_state)),
+        cu_seqlens(contiguous_or_undefined(call.cu_seqlens)),
         params{.gpu = cuda.gpu(),
                .dtype = dtype_of(q),
-               .batch = static_cast<int>(q.size(0)),
-               .tokens = static_cast<int>(q.size(1)),
-               .key_heads = static_cast<int>(q.size(2)),
-               .value_heads = static_cast<int>(v.size(2)),
+               .sizes = sizes_of(call),
                .scale = static_cast<float>(call.scale()),
                .normalize = call.qk_l2norm,
                .q = head_tensor(q),
@@ -32,8 +48,38 @@ struct Inputs {
                .g = any_floats(g),
                .beta = any_floats(beta),
                .initial_state = floats_or_null(initial_state)} {
-    scratch = workspace(workspace_bytes(params, backward), q);
-    params.workspace = scratch.data_ptr();
+    std::tie(params.plan, scratch) = plan_in_workspace(
+        q, [&](Arena& arena) { return make_plan(params.sizes, backward, params.gpu.multiprocessors, arena); });
+  }
+
+  // `results` are those with a row for each token.
+  void make_tables(const CudaScope& cuda, std::initializer_list<Tensor> results) const {
+    if (!params.sizes.is_packed) return;
+    TableParams tables{params.plan.chunking, any_indices(cu_seqlens), params.sizes.sequences};
+    std::ranges::transform(results, tables.results, [&](const Tensor& result) {
+      return TableParams::Rows{result.data_ptr(), static_cast<int64_t>(result.nbytes()) / params.sizes.tokens};
+    });
+    cuda.launch(launch_tables, tables);
+  }
+};
+
+struct Chunked {
+  cudaError_t (*forward)(const ForwardParams&, cudaStream_t);
+  cudaError_t (*backward)(const BackwardParams&, cudaStream_t);
+
+  template <int kKeyDim>
+  static Chunked of(Backend backend) {
+    if (backend == Backend::kSm80) return {Sm80<kKeyDim>::forward, Sm80<kKeyDim>::backward};
+    return {TORCHWELD_SM90(Sm90<kKeyDim>::forward), TORCHWELD_SM90(Sm90<kKeyDim>::backward)};
+  }
+
+  static Chunked of(Backend backend, const Sizes& sizes) {
+    const int size = sizes.padded_key_dim();
+    return size == 64    ? of<64>(backend)
+           : size == 96  ? of<96>(backend)
+           : size == 128 ? of<128>(backend)
+           : size == 192 ? of<192>(backend)
+                         : of<256>(backend);
   }
 };
 
@@ -44,7 +90,10 @@ Results cuda_forward(const Call& call) {
 
   const auto [out, final_state] = call.allocate();
   const Inputs inputs(cuda, call, false);
-  cuda.launch(TORCHWELD_SM90(launch_forward_sm90), {inputs.params, head_tensor(out), floats_or_null(final_state)});
+  const Params& params = inputs.params;
+  inputs.make_tables(cuda, {out});
+  cuda.launch(params.plan.is_recurrent ? launch_recurrent : Chunked::of(backend, params.sizes).forward,
+              {params, head_tensor(out), floats_or_null(final_state)});
   return {out, final_state};
 }
 
@@ -59,8 +108,9 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Inputs inputs(cuda, call, true);
   const Tensor grad_out = with_aligned_heads(backward.grad_out);
   const Tensor grad_final_state = contiguous_or_undefined(backward.grad_final_state);
+  inputs.make_tables(cuda, {grad_q, grad_k, grad_v, grad_g, grad_beta});
   cuda.launch(
-      TORCHWELD_SM90(launch_backward_sm90),
+      Chunked::of(backend, inputs.params.sizes).backward,
       {inputs.params, head_tensor(grad_out), floats_or_null(grad_final_state), head_tensor(grad_q), head_tensor(grad_k),
        head_tensor(grad_v), any_floats(grad_g), any_floats(grad_beta), floats_or_null(grad_initial_state)});
   return gradients;

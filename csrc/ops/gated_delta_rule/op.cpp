@@ -15,10 +15,10 @@ struct GatedDeltaRule : Function<GatedDeltaRule> {
   template <class... Options>
   static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k, const Tensor& v,
                                const Tensor& g, const Tensor& beta, const OptionalTensor& initial_state,
-                               const Options&... options) {
+                               const OptionalTensor& cu_seqlens, const Options&... options) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    const auto [out, final_state] = call_forward(q, k, v, g, beta, initial_state, options...);
-    save_call(context, {q, k, v, g, beta, or_undefined(initial_state)}, options...);
+    const auto [out, final_state] = call_forward(q, k, v, g, beta, initial_state, cu_seqlens, options...);
+    save_call(context, {q, k, v, g, beta, or_undefined(initial_state), or_undefined(cu_seqlens)}, options...);
     return {out, final_state};
   }
 
@@ -30,6 +30,7 @@ struct GatedDeltaRule : Function<GatedDeltaRule> {
     const Tensor grad_final_state = upstream[1].defined() && upstream[1].dim() == 4 ? upstream[1] : Tensor();
     variable_list gradients = call_backward(op, context, {grad_out, grad_final_state}, saved);
     gradients[kStatePosition] = gradient_if_given(saved[kStatePosition], gradients[kStatePosition]);
+    gradients.emplace_back();  // of cu_seqlens
     return padded_for_options(context, std::move(gradients));
   }
 };
@@ -37,9 +38,10 @@ struct GatedDeltaRule : Function<GatedDeltaRule> {
 std::tuple<Tensor, OptionalTensor> gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
                                                     const Tensor& beta, std::optional<double> scale,
                                                     const OptionalTensor& initial_state, bool output_final_state,
-                                                    bool qk_l2norm, std::string_view backend) {
+                                                    bool qk_l2norm, const OptionalTensor& cu_seqlens,
+                                                    std::string_view backend) {
   const auto [out, final_state] =
-      call_forward(q, k, v, g, beta, initial_state, scale, output_final_state, qk_l2norm, backend);
+      call_forward(q, k, v, g, beta, initial_state, cu_seqlens, scale, output_final_state, qk_l2norm, backend);
   return {out, output_final_state ? OptionalTensor(final_state) : std::nullopt};
 }
 
@@ -49,9 +51,10 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
   const std::string operands = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, ";
   define(library, "gated_delta_rule(" + operands +
                       "*, float? scale=None, Tensor? initial_state=None, bool output_final_state=False, "
-                      "bool qk_l2norm=False, str backend='auto') -> (Tensor, Tensor?)");
+                      "bool qk_l2norm=False, Tensor? cu_seqlens=None, str backend='auto') -> (Tensor, Tensor?)");
   const std::string call =
-      operands + "Tensor? initial_state, float? scale, bool output_final_state, bool qk_l2norm, str backend";
+      operands +
+      "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool output_final_state, bool qk_l2norm, str backend";
   define(library, "_gated_delta_rule_fwd(" + call + ") -> (Tensor, Tensor)");
   define(library, "_gated_delta_rule_bwd(Tensor grad_out, Tensor? grad_final_state, " + call +
                       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");

@@ -22,13 +22,15 @@ struct Call {
   const Tensor& g;
   const Tensor& beta;
   const OptionalTensor& initial_state;
+  const OptionalTensor& cu_seqlens;
   std::optional<double> given_scale;
   bool output_final_state;
   bool qk_l2norm;
   std::string_view backend;
 
   double scale() const { return given_scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3)))); }
-  c10::SymDimVector state_shape() const { return {v.sym_size(0), v.sym_size(2), q.sym_size(3), v.sym_size(3)}; }
+  c10::SymInt sequences() const { return is_given(cu_seqlens) ? cu_seqlens->sym_size(0) - 1 : v.sym_size(0); }
+  c10::SymDimVector state_shape() const { return {sequences(), v.sym_size(2), q.sym_size(3), v.sym_size(3)}; }
 
   Checks check() const {
     const Checks checks("gated_delta_rule", "q", q);
@@ -43,9 +45,10 @@ struct Call {
     checks.head_groups("v", v.sym_size(2), "k", k.sym_size(2));
     checks.parameter("g", g, v.sym_sizes().slice(0, 3), "[batch, tokens, value_heads]");
     checks.parameter("beta", beta, v.sym_sizes().slice(0, 3), "[batch, tokens, value_heads]");
+    if (is_given(cu_seqlens)) checks.packing("cu_seqlens", *cu_seqlens, q.sym_size(0));
     if (is_given(initial_state)) {
       checks.dtype("initial_state", *initial_state, wide_dtype(q));
-      checks.shape("initial_state", *initial_state, state_shape(), "[batch, value_heads, K, V]");
+      checks.shape("initial_state", *initial_state, state_shape(), "[sequences, value_heads, K, V]");
     }
     checks.finite_or_none("scale", given_scale);
     return checks;
@@ -56,7 +59,7 @@ struct Call {
             .dtype = dtype_of(q),
             .key_dim = q.size(3),
             .value_dim = v.size(3),
-            .longest_axis = std::max({v.size(0), v.size(1), v.size(2)})};
+            .longest_axis = std::max({v.size(0), v.size(1), v.size(2), sequences().expect_int()})};
   }
 
   Results allocate() const {
@@ -85,8 +88,9 @@ struct BackwardCall {
   }
 };
 
-using Forward = Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                          const OptionalTensor&, std::optional<double>, bool, bool, std::string_view>;
+using Forward =
+    Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+              const OptionalTensor&, const OptionalTensor&, std::optional<double>, bool, bool, std::string_view>;
 using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&>;
 
 Results aten_forward(const Call& call);

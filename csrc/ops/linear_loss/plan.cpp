@@ -79,7 +79,8 @@ SymInt Plan::carried_bytes() const {
   const int64_t element = call_.hidden.element_size();
   const SumBytes sums = sum_bytes();
   const SymInt gradient = tokens_ * kept_gradient_columns_ * element;
-  const SymInt otherwise = can_finish_ ? sums.weight + sums.bias + sums.hidden : kept_logit_rows_ * row_stride_ * element;
+  const SymInt otherwise =
+      can_finish_ ? sums.weight + sums.bias + sums.hidden : kept_logit_rows_ * row_stride_ * element;
   return (keeps_gradient_ * gradient + (1 - keeps_gradient_) * otherwise).max(kLeastCarriedBytes);
 }
 

@@ -32,7 +32,8 @@ class Plan {
   int64_t chunk_tokens() const;
   int64_t slab_classes(int64_t tokens) const;
 
-  // Views of the carried bytes. `kept` has the first tokens and classes, and may end in padding. Unwanted sums are undefined.
+  // Views of the carried bytes. `kept` has the first tokens and classes, and may end in padding. Unwanted sums are
+  // undefined.
   struct Sums {
     Tensor hidden, weight, bias;
   };

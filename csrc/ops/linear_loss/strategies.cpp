@@ -79,7 +79,8 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
   if (sums.bias.defined()) sums.bias.zero_();
 
   for_each_span(tokens, chunk_tokens, [&](Span chunk) {
-    const Tensor room = (chunk.first < kept_whole ? chunk.of(kept) : scratch.narrow(0, 0, chunk.count)).slice(1, 0, classes);
+    const Tensor room =
+        (chunk.first < kept_whole ? chunk.of(kept) : scratch.narrow(0, 0, chunk.count)).slice(1, 0, classes);
     Tile tile = walk.compute(chunk, walk.all_classes(), room, statistics, unit.values);
     if (finishes) tile.gradient = room;
     if (strategy == Strategy::kKeepGradient && kept.size(1) > 0) tile.gradient = chunk.of(kept).slice(1, 0, classes);
@@ -168,10 +169,12 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   const Batch& batch = walk.batch;
   const bool ahead = walk.plan.strategy() == Strategy::kKeepGradient;
   const Coefficients coefficients = ahead ? batch.unit_coefficients() : batch.coefficients(backward);
-  const Tensor upstream = ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : walk.one_where_counted();
+  const Tensor upstream =
+      ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : walk.one_where_counted();
   const Tensor factors = upstream * coefficients.attenuation;
   const Tensor kept = walk.plan.kept(backward.carried.contiguous()).slice(0, 0, batch.tokens());
-  const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0}, rest{ready.count, batch.classes() - ready.count};
+  const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0},
+      rest{ready.count, batch.classes() - ready.count};
 
   Found found;
   Tensor hidden_sum = walk.call.wants(kHidden) ? at::empty(batch.hidden.sizes(), walk.call.wide()) : Tensor();
@@ -217,7 +220,8 @@ Gradients run_backward(const BackwardCall& backward, const TileWork& work) {
   const Walk walk{call, work};
   Found found;
   if (walk.batch.tokens() > 0) {
-    found = walk.plan.strategy() == Strategy::kFinishInForward ? scale_sums(walk, backward) : walk_slabs(walk, backward);
+    found =
+        walk.plan.strategy() == Strategy::kFinishInForward ? scale_sums(walk, backward) : walk_slabs(walk, backward);
   }
   const auto zeros = [&](Wanted which) { return call.allocate_gradient(which).zero_(); };
   return {found.hidden.defined() ? walk.as_hidden_gradient(found.hidden) : zeros(kHidden),

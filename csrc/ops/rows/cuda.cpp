@@ -44,8 +44,7 @@ struct Operand {
   }
 
   bool starts_rows_aligned() const {
-    return !tensor.defined() ||
-           (is_aligned(tensor) && (rows.row_stride | rows.gap) * tensor.element_size() % 16 == 0);
+    return !tensor.defined() || (is_aligned(tensor) && (rows.row_stride | rows.gap) * tensor.element_size() % 16 == 0);
   }
 };
 

@@ -13,6 +13,7 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """The linear attention of Gated DeltaNet.
@@ -26,9 +27,11 @@ def gated_delta_rule(
         g: ``[B, T, Hv]``, at most 0. ``-inf`` resets the state.
         beta: ``[B, T, Hv]``, in [0, 2].
         scale: Defaults to ``K ** -0.5``.
-        initial_state: ``[B, Hv, K, V]`` in float32 (float64 for float64). Defaults to zeros.
+        initial_state: ``[N, Hv, K, V]`` in float32 (float64 for float64), for ``N`` sequences. Defaults to zeros.
         output_final_state: Also return the last state, shaped as the first.
         qk_l2norm: First multiply ``q`` and ``k`` by ``rsqrt(sum of squares + 1e-6)``.
+        cu_seqlens: ``[N + 1]``, the bounds of sequences packed along ``T``, with ``B = 1``. An empty sequence passes
+            its state through. Tokens past the last bound get zero output and gradients.
         backend: ``"auto"``, or a backend that must run the call or raise.
 
     Returns:
@@ -44,5 +47,6 @@ def gated_delta_rule(
         initial_state=initial_state,
         output_final_state=output_final_state,
         qk_l2norm=qk_l2norm,
+        cu_seqlens=cu_seqlens,
         backend=backend,
     )

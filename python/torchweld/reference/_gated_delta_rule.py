@@ -1,3 +1,7 @@
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -14,16 +18,11 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See `torchweld.gated_delta_rule`. One token at a time, with a float32 or wider state."""
-    q, k, state = _prepare(q, k, v, scale, initial_state, qk_l2norm)
-    outputs = [v[:, :0]]
-    for query, key, value, gate, strength in zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True):
-        state = state * gate.to(state.dtype).exp()[..., None, None]
-        recalled = torch.einsum("bhk,bhkv->bhv", key, state.to(v.dtype))
-        state = state + key[..., None] * (strength[..., None] * (value - recalled))[..., None, :]
-        outputs.append(torch.einsum("bhk,bhkv->bhv", query, state.to(v.dtype))[:, None])
-    return torch.cat(outputs, 1), state if output_final_state else None
+    out, state = _run(_by_tokens, q, k, v, g, beta, scale, initial_state, qk_l2norm, cu_seqlens)
+    return out, state if output_final_state else None
 
 
 def chunked_gated_delta_rule(
@@ -37,10 +36,27 @@ def chunked_gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     qk_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
     chunk_size: int = 64,
 ) -> tuple[Tensor, Tensor | None]:
     """The same function by chunks of tokens: how one would train with it in plain PyTorch."""
-    q, k, state = _prepare(q, k, v, scale, initial_state, qk_l2norm)
+    out, state = _run(partial(_by_chunks, chunk_size), q, k, v, g, beta, scale, initial_state, qk_l2norm, cu_seqlens)
+    return out, state if output_final_state else None
+
+
+def _by_tokens(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = [v[:, :0]]
+    for query, key, value, gate, strength in zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True):
+        state = state * gate.to(state.dtype).exp()[..., None, None]
+        recalled = torch.einsum("bhk,bhkv->bhv", key, state.to(v.dtype))
+        state = state + key[..., None] * (strength[..., None] * (value - recalled))[..., None, :]
+        outputs.append(torch.einsum("bhk,bhkv->bhv", query, state.to(v.dtype))[:, None])
+    return torch.cat(outputs, 1), state
+
+
+def _by_chunks(
+    chunk_size: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
     tokens, dtype, wide = v.shape[1], v.dtype, state.dtype
 
     def by_chunks(x: Tensor) -> Tensor:
@@ -69,18 +85,36 @@ def chunked_gated_delta_rule(
         writes = fresh - recalling @ rounded
         outputs.append(queries @ rounded + scores @ writes)
         state = decay * state + keys.mT @ writes
-    return torch.cat(outputs, 2).transpose(1, 2)[:, :tokens], state if output_final_state else None
+    return torch.cat(outputs, 2).transpose(1, 2)[:, :tokens], state
 
 
-def _prepare(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, initial_state: Tensor | None, qk_l2norm: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Scaled queries and keys for each value head, and the first state."""
+def _run(
+    rule: Callable[..., tuple[Tensor, Tensor]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    qk_l2norm: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Hands `rule` scaled queries and keys for each value head, and packed sequences one by one."""
     wide = torch.promote_types(v.dtype, torch.float32)
     if qk_l2norm:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.to(wide), k.to(wide)))
     q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
     q, k = (x.to(v.dtype).repeat_interleave(v.shape[2] // max(1, x.shape[2]), 2) for x in (q, k))
     if initial_state is None:
-        initial_state = v.new_zeros(v.shape[0], v.shape[2], k.shape[3], v.shape[3], dtype=wide)
-    return q, k, initial_state
+        sequences = v.shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
+        initial_state = v.new_zeros(sequences, v.shape[2], k.shape[3], v.shape[3], dtype=wide)
+    if cu_seqlens is None:
+        return rule(q, k, v, g, beta, initial_state)
+    bounds = cu_seqlens.tolist()
+    results = [
+        rule(*(x[:, begin:end] for x in (q, k, v, g, beta)), initial_state[index : index + 1])
+        for index, (begin, end) in enumerate(pairwise(bounds))
+    ]
+    spare = torch.zeros_like(v[:, bounds[-1] :])
+    return torch.cat([*(out for out, _ in results), spare], 1), torch.cat([initial_state[:0], *(s for _, s in results)])

@@ -2,7 +2,8 @@
 //
 // Tiling:  persistent blocks keep 128 keys (64 past head size 128) and stream 64 queries at a time (32 at 256). Scores
 //          are transposed.
-// Roles:   a warp takes 16 keys, with their V in registers. Past 128, where their dK and dV would not fit, four warps make
+// Roles:   a warp takes 16 keys, with their V in registers. Past 128, where their dK and dV would not fit, four warps
+// make
 //          P and dV, and four others dS and dK. All eight then make dQ and add it to the float32 sums, while the next
 //          queries load.
 // Memory:  at 192/128, K 24 + Q 24 + dO 16 + P 8 + dS 8 KB. V passes through the memory of Q and dO first.
@@ -82,8 +83,14 @@ class Backward {
   __device__ __forceinline__ Weights<T, kGeneral, kQueries> weigh(const BackwardStep& step, int first_query) const {
     Accumulator<kQueries> scores{};
     warp_multiply_add<T>(scores, rows_from(shared_.k, warp_key()), rows_from(shared_.rows.q));
-    return {params_, item_, step, first_query, !item_.unmasked.covers(first_query, kQueries),
-            item_.first_key + warp_key(), scores, PerColumn(shared_.log2_sum)};
+    return {params_,
+            item_,
+            step,
+            first_query,
+            !item_.unmasked.covers(first_query, kQueries),
+            item_.first_key + warp_key(),
+            scores,
+            PerColumn(shared_.log2_sum)};
   }
 
   __device__ __forceinline__ Accumulator<kQueries> grad_weights(const Fragment<T, kValueDim>& v) const {
@@ -182,8 +189,8 @@ __global__ void __launch_bounds__(kThreads, 1) backward_sm80(const __grid_consta
                 [&](const Work& work) {
                   const Kernel kernel(params, work);
                   if constexpr (!Kernel::kSplitsRoles) {
- kernel.make_both();
- } else if (threadIdx.x < kHalfThreads) {
+                    kernel.make_both();
+                  } else if (threadIdx.x < kHalfThreads) {
                     kernel.make_grad_v();
                   } else {
                     kernel.make_grad_k();

@@ -54,62 +54,64 @@ class Backward : public BackwardBlock<T, kKeyDim, kValueDim> {
       multiply<T>(grad_q, columns(grad_scores), columns(shared_.k, this->warpgroup_ * Block::kGradQColumns));
     };
 
-    this->for_each_step(item, start_grad_q, [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
-      if constexpr (kKeysInRegisters && kFirst) {
-        k = load_fragment<T>(shared_.k, first_row + warp_row());
-        v = load_fragment<T>(shared_.v, first_row + warp_row());
-      }
-      const uint32_t stage = shared_.q_ring.wait(turn_);
-      Accumulator<kBackwardRows> scores, grad_weights;
-      const auto start_grad_weights = [&] {
-        multiply<T>(grad_weights, own_rows(v, shared_.v), rows(shared_.grad_out[stage]));
-      };
-      const PerColumn log2_sum(shared_.row_terms[stage].log2_sum);  // ahead of the products, which crowd shared memory
-      multiply<T>(scores, own_rows(k, shared_.k), rows(shared_.q[stage]));
-      shared_.grad_out_ring.wait(turn_);
-      if constexpr (kRoomy) start_grad_weights();
-      finish<kRoomy>(scores);
+    this->for_each_step(
+        item, start_grad_q, [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
+          if constexpr (kKeysInRegisters && kFirst) {
+            k = load_fragment<T>(shared_.k, first_row + warp_row());
+            v = load_fragment<T>(shared_.v, first_row + warp_row());
+          }
+          const uint32_t stage = shared_.q_ring.wait(turn_);
+          Accumulator<kBackwardRows> scores, grad_weights;
+          const auto start_grad_weights = [&] {
+            multiply<T>(grad_weights, own_rows(v, shared_.v), rows(shared_.grad_out[stage]));
+          };
+          const PerColumn log2_sum(
+              shared_.row_terms[stage].log2_sum);  // ahead of the products, which crowd shared memory
+          multiply<T>(scores, own_rows(k, shared_.k), rows(shared_.q[stage]));
+          shared_.grad_out_ring.wait(turn_);
+          if constexpr (kRoomy) start_grad_weights();
+          finish<kRoomy>(scores);
 
-      const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked,
-                                                        item.first_key + first_row + warp_row(), scores, log2_sum);
-      const auto load_delta = [&] { return PerColumn(shared_.row_terms[stage].delta); };
-      std::optional<PerColumn<kBackwardRows>> early_delta;
-      if constexpr (kRoomy) early_delta = load_delta();
-      if constexpr (!kRoomy && !kGeneral) start_grad_weights();
-      multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[stage]));
-      if constexpr (kGeneral) {
-        finish(grad_v);  // frees the registers of P
-        start_grad_weights();
-      }
-      finish<!kGeneral>(grad_weights);
+          const Weights<T, kGeneral, kBackwardRows> weights(params_, item, step, step.first_query(), masked,
+                                                            item.first_key + first_row + warp_row(), scores, log2_sum);
+          const auto load_delta = [&] { return PerColumn(shared_.row_terms[stage].delta); };
+          std::optional<PerColumn<kBackwardRows>> early_delta;
+          if constexpr (kRoomy) early_delta = load_delta();
+          if constexpr (!kRoomy && !kGeneral) start_grad_weights();
+          multiply_add<T>(grad_v, weights.kept, columns(shared_.grad_out[stage]));
+          if constexpr (kGeneral) {
+            finish(grad_v);  // frees the registers of P
+            start_grad_weights();
+          }
+          finish<!kGeneral>(grad_weights);
 
-      const auto grad_scores =
-          score_gradients<kGeneral>(params_, weights.slopes(), grad_weights, kRoomy ? *early_delta : load_delta());
-      typename Block::GradQ grad_q;
-      if constexpr (kRoomy && !kFirst) {
-        publish_grad_scores(grad_scores, first_row);
-        finish(grad_v);
-        shared_.grad_out_ring.release(turn_);
-        start_grad_q(grad_q);
-        multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
-        finish<1>(grad_q);
-        add_previous(grad_q);
-        finish(grad_k);
-        shared_.q_ring.release(turn_);
-      } else {
-        multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
-        publish_grad_scores(grad_scores, first_row);
-        finish<1>(grad_v);
-        shared_.grad_out_ring.release(turn_);
-        finish(grad_k);
-        shared_.q_ring.release(turn_);
-        if constexpr (!kFirst) {
-          start_grad_q(grad_q);
-          finish(grad_q);
-          add_previous(grad_q);
-        }
-      }
-    });
+          const auto grad_scores =
+              score_gradients<kGeneral>(params_, weights.slopes(), grad_weights, kRoomy ? *early_delta : load_delta());
+          typename Block::GradQ grad_q;
+          if constexpr (kRoomy && !kFirst) {
+            publish_grad_scores(grad_scores, first_row);
+            finish(grad_v);
+            shared_.grad_out_ring.release(turn_);
+            start_grad_q(grad_q);
+            multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
+            finish<1>(grad_q);
+            add_previous(grad_q);
+            finish(grad_k);
+            shared_.q_ring.release(turn_);
+          } else {
+            multiply_add<T>(grad_k, grad_scores, columns(shared_.q[stage]));
+            publish_grad_scores(grad_scores, first_row);
+            finish<1>(grad_v);
+            shared_.grad_out_ring.release(turn_);
+            finish(grad_k);
+            shared_.q_ring.release(turn_);
+            if constexpr (!kFirst) {
+              start_grad_q(grad_q);
+              finish(grad_q);
+              add_previous(grad_q);
+            }
+          }
+        });
     write_grad_v<T>(params_, item.work, item.first_key + first_row + warp_row(), grad_v);
     write_grad_k<T>(params_, item.work, item.first_key + first_row + warp_row(), grad_k);
   }

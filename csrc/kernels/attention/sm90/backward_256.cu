@@ -46,7 +46,9 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
         piece_at(k, sequence.batch, sequence.k_first + first_key * params_.geometry.dilation, item.key_head,
                  is_main ? feature : feature - sizes.main_dim));
     const int64_t stride = k.token_stride / 2 * params_.geometry.dilation;
-    const auto features_of = [&](int slot) { return column_distance(slot) < keys ? first[column_distance(slot) * stride] : 0; };
+    const auto features_of = [&](int slot) {
+      return column_distance(slot) < keys ? first[column_distance(slot) * stride] : 0;
+    };
     Fragment<T, kBackwardKeysSm90> fragment;
 #pragma unroll
     for (int slot = 0; slot < kBackwardKeysSm90 / 4; slot += 2) {
@@ -66,17 +68,18 @@ class WideBackward : public BackwardBlock<T, kDim, kDim> {
     const auto start_grad_q = [&](GradQ& grad_q) {
       multiply<T>(grad_q, keys, columns(shared_.grad_scores[shared_.score_ring.wait(turn_ - 1)]));
     };
-    this->for_each_step(item, start_grad_q, [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
-      GradQ grad_q;
-      start_own(step, masked);
-      if constexpr (!kFirst) start_grad_q(grad_q);
-      finish<!kFirst>(gradient);
-      still_read.release(turn_);
-      if constexpr (!kFirst) {
-        finish(grad_q);
-        add_previous(grad_q);
-      }
-    });
+    this->for_each_step(item, start_grad_q,
+                        [&]<bool kFirst>(const BackwardStep& step, bool masked, const auto& add_previous) {
+                          GradQ grad_q;
+                          start_own(step, masked);
+                          if constexpr (!kFirst) start_grad_q(grad_q);
+                          finish<!kFirst>(gradient);
+                          still_read.release(turn_);
+                          if constexpr (!kFirst) {
+                            finish(grad_q);
+                            add_previous(grad_q);
+                          }
+                        });
   }
 
   __device__ __forceinline__ void compute_grad_v(const Item& item) {

@@ -1,8 +1,8 @@
 // What the Hopper backward kernels share: a block's shared memory, its loads, and the road that dQ takes to memory.
 //
 // dS passes through shared memory to make dQ one step late, so that the warpgroups never wait for each other and one's
-// products cover the other's exponentials. Each warpgroup makes a part of the columns of dQ. It stages what shared memory
-// has room for, which a warp of its own adds to the float32 sums by TMA, and adds the rest from registers.
+// products cover the other's exponentials. Each warpgroup makes a part of the columns of dQ. It stages what shared
+// memory has room for, which a warp of its own adds to the float32 sums by TMA, and adds the rest from registers.
 #pragma once
 
 #include "kernels/attention/key_rows.cuh"
@@ -86,7 +86,10 @@ class BackwardBlock {
           item.first_key += rank_in_pair() * kKeys;
           item.unmasked = Mask(params_.geometry.band, work.sequence).queries_of_all(item.first_key, kKeys);
         }
-        item.first_target = !stores_shares() ? item.first_record : params_.plan.shares.origin(work.sequence.batch, work.tile) * params_.sizes.q_heads + item.first_head;
+        item.first_target =
+            !stores_shares()
+                ? item.first_record
+                : params_.plan.shares.origin(work.sequence.batch, work.tile) * params_.sizes.q_heads + item.first_head;
         item.q = {maps.q, work.sequence.queries()};
         item.grad_out = {maps.grad_out, work.sequence.queries()};
       };
@@ -144,22 +147,27 @@ class BackwardBlock {
 
  private:
   __device__ __forceinline__ bool stores_shares() const { return !kWide && params_.plan.shares.key_tiles > 0; }
-  __device__ __forceinline__ bool has_adders() const { return kWide ? params_.plan.turns != nullptr : !stores_shares(); }
+  __device__ __forceinline__ bool has_adders() const {
+    return kWide ? params_.plan.turns != nullptr : !stores_shares();
+  }
 
   __device__ __forceinline__ void add_grad_q(const GradQ& grad_q, uint32_t record) const {
     shared_.score_ring.release(turn_ - 1);
-    if constexpr (kWide) arrive_in_partner(shared_.score_ring.drained[shared_.score_ring.stage(turn_ - 1)], lane_index() == 0);
+    if constexpr (kWide)
+      arrive_in_partner(shared_.score_ring.drained[shared_.score_ring.stage(turn_ - 1)], lane_index() == 0);
     if (stores_shares()) {
       const auto scaled = [&](int half, int slot) { return grad_q(half, slot) * params_.scale; };
-      return hand_over(make_fragment<T, kGradQColumns>(scaled), part_share<kGradQColumns>(params_.plan, record, warpgroup_));
+      return hand_over(make_fragment<T, kGradQColumns>(scaled),
+                       part_share<kGradQColumns>(params_.plan, record, warpgroup_));
     }
     if (has_adders()) shared_.add_rings[warpgroup_].wait(turn_ - 1);
     if constexpr (kStagedVectors > 0) {
 #pragma unroll
-    for (int vector = 0; vector < kStagedVectors; ++vector) {
-      const float* values = grad_q.values + 4 * vector;
-      shared_.staged[warpgroup_].vectors[vector][thread_in_warpgroup()] = {values[0], values[1], values[2], values[3]};
-    }
+      for (int vector = 0; vector < kStagedVectors; ++vector) {
+        const float* values = grad_q.values + 4 * vector;
+        shared_.staged[warpgroup_].vectors[vector][thread_in_warpgroup()] = {values[0], values[1], values[2],
+                                                                             values[3]};
+      }
     }
     auto& sums = part_sums<kGradQColumns, kParts>(params_.plan, record, part_of(warpgroup_));
 #pragma unroll
@@ -178,7 +186,8 @@ class BackwardBlock {
     for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin;
          step.advance(params_.plan.members)) {
       const uint32_t record = step.record(params_.sizes, item.first_record);
-      int* next_to_add = params_.plan.turns ? params_.plan.turns + kMostGradQParts * record + part_of(warpgroup) : nullptr;
+      int* next_to_add =
+          params_.plan.turns ? params_.plan.turns + kMostGradQParts * record + part_of(warpgroup) : nullptr;
       if (next_to_add) item.await_turn(next_to_add, step.row_tile);
       ring.filled[0].arrive();
       ring.drained[0].wait(turn_++);

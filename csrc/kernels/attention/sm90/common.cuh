@@ -22,7 +22,8 @@ struct Maps {
   HeadMap v, grad_out;
 };
 
-cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, const Box& key_box, const Box& value_box, int numbers_in_element = 1);
+cudaError_t make_maps(Maps& maps, const Params& params, const Box& query_box, const Box& key_box, const Box& value_box,
+                      int numbers_in_element = 1);
 
 // Loads q or k slab by slab, each from the tensor that holds it. An element of the tile is `kNumbers` features.
 class SplitView {
@@ -92,7 +93,7 @@ constexpr bool has_general_variant(int key_dim) { return key_dim % 64 == 0; }
 template <int kKeyDim, class Launcher>
 cudaError_t with_variant_of_size(const Params& params, const Launcher& launcher) {
   return with_variant(params, [&]<class T, bool kGeneral>() {
-    return launcher.template operator()<T, kGeneral && has_general_variant(kKeyDim)>();
+    return launcher.template operator() < T, kGeneral && has_general_variant(kKeyDim) > ();
   });
 }
 

@@ -35,52 +35,80 @@ __device__ __forceinline__ void transpose_values(const Values& values, Transpose
 }
 
 // FP8 products cut each term to 14 bits of the running sum, so a sum of terms of one sign shrinks by 0.2% for each tile
-// of keys. The kernel therefore keeps its sums small by moving them here, to local memory, every few tiles.
+// of keys. The kernel therefore keeps its sums small by moving them here every few tiles, in bfloat16; what rounding
+// leaves over stays behind.
 template <int kColumns>
 class SpilledSums {
+  static constexpr int kPieces = kColumns / 16, kFirstStep = 8;
+  static constexpr bool kIsShared = kColumns <= 128;  // wider sums find room only in local memory
+
  public:
+  using Shared = std::conditional_t<kIsShared, uint4[kPieces + 1][kConsumers * kWarpgroupThreads], char>;
+
+  __device__ __forceinline__ explicit SpilledSums(Shared& shared) : shared_(shared) {}
+
   // `origin(half)` is the logarithm of a row's unit, which never falls.
   template <class Origin>
   __device__ __forceinline__ void maybe_take(Accumulator<kColumns>& sums, int step, const Origin& origin) {
-    if (step == 0 || (step != kFirstStep && step % (2 * kFirstStep) != 0)) return;
-    // Taking too much starts the next sums below zero, so they stay small for twice as long. The first tiles are taken
-    // exactly, since they often hold one huge weight.
+    if (step != kFirstStep && step % (2 * kFirstStep) != 0) return;
+    // Taking too much starts the next sums below zero, so they stay small for twice as long. The first tiles are spared
+    // this, since they often hold one huge weight.
     const float excess = step == kFirstStep ? 0.f : 0.75f;
-    float* kept = in_memory();
-    const float factors[] = {factor(0, origin), factor(1, origin)};
-#pragma unroll
-    for (int index = 0; index < kColumns / 2; ++index) {
-      float& sum = sums.values[index];
-      const float total = step == kFirstStep ? sum : fmaf(kept[index], factors[index / 2 % 2], sum);
-      sum *= -excess;
-      kept[index] = total - sum;
-    }
-    kept[kColumns / 2] = origin(0);
-    kept[kColumns / 2 + 1] = origin(1);
+    for_each_pair(sums, step != kFirstStep, origin, [&](float* pair, float2 kept) {
+      const float2 total{kept.x + pair[0], kept.y + pair[1]};
+      const uint32_t taken = pack_pair<bfloat16>(fmaf(excess, pair[0], total.x), fmaf(excess, pair[1], total.y));
+      pair[0] = total.x - unpack_pair<bfloat16>(taken).x;
+      pair[1] = total.y - unpack_pair<bfloat16>(taken).y;
+      return taken;
+    });
+    piece(kPieces) = {__float_as_uint(origin(0)), __float_as_uint(origin(1))};
   }
 
   template <class Origin>
   __device__ __forceinline__ void give_back(Accumulator<kColumns>& sums, int steps, const Origin& origin) {
     if (steps <= kFirstStep) return;
-    const float* kept = in_memory();
-    const float factors[] = {factor(0, origin), factor(1, origin)};
-#pragma unroll
-    for (int index = 0; index < kColumns / 2; ++index)
-      sums.values[index] = fmaf(kept[index], factors[index / 2 % 2], sums.values[index]);
+    for_each_pair(sums, true, origin, [&](float* pair, float2 kept) {
+      pair[0] += kept.x;
+      pair[1] += kept.y;
+    });
   }
 
  private:
-  static constexpr int kFirstStep = 8;
-
-  template <class Origin>
-  __device__ __forceinline__ float factor(int half, const Origin& origin) {
-    return origin(half) == -kInfinity ? 0.f : fast_exp2(in_memory()[kColumns / 2 + half] - origin(half));
+  // Calls `visit(two sums, what is kept of them in their present unit)`, and keeps what it returns, if anything.
+  template <class Origin, class Visit>
+  __device__ __forceinline__ void for_each_pair(Accumulator<kColumns>& sums, bool has_any, const Origin& origin,
+                                                const Visit& visit) {
+    const uint4 origins = has_any ? piece(kPieces) : uint4{};
+    const auto factor = [&](int half, uint32_t then) {
+      return !has_any || origin(half) == -kInfinity ? 0.f : fast_exp2(__uint_as_float(then) - origin(half));
+    };
+    const float factors[] = {factor(0, origins.x), factor(1, origins.y)};
+#pragma unroll
+    for (int index = 0; index < kPieces; ++index) {
+      const auto call = [&](int word, uint32_t bits) {
+        const float2 kept = unpack_pair<bfloat16>(bits);
+        return visit(sums.values + 8 * index + 2 * word,
+                     float2{kept.x * factors[word % 2], kept.y * factors[word % 2]});
+      };
+      const uint4 old = has_any ? piece(index) : uint4{};
+      if constexpr (std::is_void_v<decltype(call(0, 0))>) {
+        call(0, old.x), call(1, old.y), call(2, old.z), call(3, old.w);
+      } else {
+        piece(index) = {call(0, old.x), call(1, old.y), call(2, old.z), call(3, old.w)};
+      }
+    }
   }
 
-  // An index that the compiler cannot know keeps the array out of registers.
-  __device__ __forceinline__ float* in_memory() { return memory_ + 4 * blockIdx.y; }
+  __device__ __forceinline__ uint4& piece(int index) {
+    if constexpr (kIsShared) {
+      return shared_[index][threadIdx.x];
+    } else {
+      return local_[index + blockIdx.y];  // an index that the compiler cannot know keeps the array out of registers
+    }
+  }
 
-  alignas(16) float memory_[kColumns / 2 + 4];
+  Shared& shared_;
+  uint4 local_[kPieces + 1];
 };
 
 }  // namespace torchweld::attention

@@ -2,7 +2,7 @@
 //
 // Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at 256 in 16 bits).
 // Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes its softmax while the tensor
-//          cores run the other's two products or, where those are short, its own next scores. In FP8, two more warps
+//          cores run the other's two products and, where those are short, its own last one. In FP8, two more warps
 //          transpose V.
 // Memory:  Q, and two stages each of K and V: 48 + 96 + 64 KB at 192/128. Results leave straight from registers, so the
 //          next item's loads overlap them. FP8 has two stages of the transposed V too, and takes half the room.
@@ -21,9 +21,9 @@ class Forward {
   static constexpr int kKeys = kKeyDim == 256 && !kFloat8 ? 80 : 128;
   static constexpr int kProducerRegisters = kFloat8 ? 24 : 40;
   static constexpr int kKeySlab = 64 / kNumbers, kValueSlab = kValueDim / kNumbers < 64 ? 32 : 64;
-  // Where the softmax takes longer than the products, and there are registers for two tiles of scores.
-  static constexpr bool kLooksAhead = !kGeneral && (kFloat8 ? kValueDim <= 128 : kKeyDim <= 96) && kKnob != 1;
-  static constexpr int kStages = kLooksAhead && kKnob != 2 ? 3 : 2;
+  static constexpr int kStages = 2;
+  // Where the softmax takes longer than the products, and there are registers for two tiles of weights.
+  static constexpr bool kOverlapsValues = !kGeneral && (kFloat8 ? kValueDim <= 128 : kKeyDim <= 96);
 
   struct Item {
     Work work;
@@ -35,6 +35,7 @@ class Forward {
     Tile<kKeys, kKeyDim / kNumbers, kKeySlab> k[kStages];
     Tile<kKeys, kValueDim / kNumbers, kValueSlab> v[kStages];
     std::conditional_t<kFloat8, Tile<kValueDim, kKeys / 2>, char> transposed_v[kStages];
+    std::conditional_t<kFloat8, typename SpilledSums<kValueDim>::Shared, char> spilled_sums;
     Ring<1> q_ring;
     Ring<kStages> k_ring, v_ring, transposed_ring;
     WorkQueue<Item> queue;
@@ -61,13 +62,14 @@ class Forward {
         if constexpr (kFloat8) shared_.queue.follow([&](const Item& item) { transpose(item, warp - 1); });
       } else if (warp == 0 && elect_one()) {
         shared_.queue.lead(
-            params_.geometry, params_.plan.schedule, [&](uint32_t turn) { return params_.plan.schedule.draw(turn == 0); },
+            params_.geometry, params_.plan.schedule,
+            [&](uint32_t turn) { return params_.plan.schedule.draw(turn == 0); },
             [&](Item& item, const Work& work) { item = {work, {params_.geometry.band, params_.plan, work, kKeys}}; },
             [&](const Item& item) { load(maps, item); });
       }
     } else {
       grow_registers<(504 - kProducerRegisters) / kConsumers>();
-      if (!kLooksAhead && warpgroup_ == 1) pass_turn();
+      if (warpgroup_ == 1) pass_turn();
       shared_.queue.follow([&](const Item& item) { compute(item); });
     }
   }
@@ -112,8 +114,12 @@ class Forward {
   }
 
   // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products.
-  __device__ __forceinline__ void await_turn() const { sync_warpgroups(1 + warpgroup_, kConsumers); }
-  __device__ __forceinline__ void pass_turn() const { signal_warpgroups(2 - warpgroup_, kConsumers); }
+  __device__ __forceinline__ void await_turn() const {
+    if (kKnob != 1) sync_warpgroups(1 + warpgroup_, kConsumers);
+  }
+  __device__ __forceinline__ void pass_turn() const {
+    if (kKnob != 1) signal_warpgroups(2 - warpgroup_, kConsumers);
+  }
 
   __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) const {
     multiply<T>(scores, rows(shared_.q, warpgroup_ * kWarpgroupRows), rows(shared_.k[shared_.k_ring.stage(key_turn_)]));
@@ -136,52 +142,23 @@ class Forward {
     }
   }
 
-  // Given the first tile's scores, these leave only the last tile's weights to be multiplied with their values.
-  template <class Absorb>
-    requires(!kLooksAhead)
-  __device__ __forceinline__ auto run_steps(int steps, Accumulator<kKeys>& scores, Accumulator<kValueDim>& out,
-                                            const Absorb& absorb) {
-    auto weights = absorb(scores, 0);
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
-      shared_.k_ring.wait(key_turn_);
-      await_turn();
-      start_scores(scores);
-      start_values(out, weights);
-      pass_turn();
-      finish<1>(scores);
-      release_keys(step == steps - 1);
-      finish(out);
-      value_ring().release(key_turn_ - 2);
-      weights = absorb(scores, step);
-    }
-    return weights;
+  // ptxas forgets that a product is reading its left operand once a branch has come between it and its wait. So `next`
+  // replaces `weights` by an instruction that seems to need both them and the finished `out`.
+  template <class Weights>
+  __device__ __forceinline__ static void replace(Weights& weights, const Weights& next,
+                                                 const Accumulator<kValueDim>& out) {
+    const uint32_t zero = __float_as_uint(out.values[0]) & blockIdx.y;
+#pragma unroll
+    for (int index = 0; index < Weights::kDepth / 4; ++index)
+      asm volatile("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(weights.pairs[index]) : "r"(zero), "r"(next.pairs[index]));
   }
 
-  template <class Absorb>
-    requires kLooksAhead
-  __device__ __forceinline__ auto run_steps(int steps, Accumulator<kKeys>& scores, Accumulator<kValueDim>& out,
-                                            const Absorb& absorb) {
-    int step = 0;
-    const auto advance = [&](Accumulator<kKeys>& current, Accumulator<kKeys>& next) {
-      shared_.k_ring.wait(key_turn_);
-      start_scores(next);
-      start_values(out, absorb(current, step++));
-      finish(next, out);
-      release_keys(step == steps - 1);
-      value_ring().release(key_turn_ - 2);
-    };
-#pragma unroll 1
-    while (step < steps - 1) {
-      Accumulator<kKeys> other;
-      advance(scores, other);
-      if (step == steps - 1) {
-        scores = other;
-        break;
-      }
-      advance(other, scores);
+  __device__ __forceinline__ auto make_spilled_sums() const {
+    if constexpr (kFloat8) {
+      return SpilledSums<kValueDim>(shared_.spilled_sums);
+    } else {
+      return Nothing{};
     }
-    return absorb(scores, step);
   }
 
   __device__ __forceinline__ void compute(const Item& item) {
@@ -199,14 +176,30 @@ class Forward {
       start_scores(scores);
       finish(scores);
       release_keys(steps == 1);
-      SpilledSums<kValueDim> spilled;
+      [[maybe_unused]] auto spilled = make_spilled_sums();
       const auto origin = [&](int half) { return queries.log2_origin(half); };
-      const auto absorb = [&](Accumulator<kKeys>& tile, int step) {
-        const auto weights = queries.absorb(tile, extent.first_key + step * kKeys, out);
+      auto weights = queries.absorb(scores, extent.first_key, out);
+#pragma unroll 1
+      for (int step = 1, key = extent.first_key + kKeys; step < steps; ++step, key += kKeys) {
+        shared_.k_ring.wait(key_turn_);
+        await_turn();
+        start_scores(scores);
+        start_values(out, weights);
+        pass_turn();
+        finish<1>(scores);
+        release_keys(step == steps - 1);
+        if constexpr (kOverlapsValues) {
+          const auto next = queries.absorb(scores, key, out, [&] { finish(out); });
+          finish(out);
+          value_ring().release(key_turn_ - 2);
+          replace(weights, next, out);
+        } else {
+          finish(out);
+          value_ring().release(key_turn_ - 2);
+          weights = queries.absorb(scores, key, out);
+        }
         if constexpr (kFloat8) spilled.maybe_take(out, step, origin);
-        return weights;
-      };
-      const auto weights = run_steps(steps, scores, out, absorb);
+      }
       start_values(out, weights);
       finish(out);
       value_ring().release(key_turn_ - 1);
@@ -241,16 +234,19 @@ cudaError_t launch_forward_variant(const ForwardParams& params, cudaStream_t str
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream) {
   return with_variant_of_size<kKeyDim>(params, [&]<class T, bool kGeneral>() {
-    if constexpr (kKeyDim <= 80 && !kGeneral && std::is_same_v<T, bfloat16>) if (knob("FWD")) return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 1>>(params, stream);
+    if constexpr (kKeyDim <= 96 && !kGeneral && std::is_same_v<T, bfloat16>)
+      if (knob("FWD")) return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 1>>(params, stream);
     return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 0>>(params, stream);
   });
 }
 
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_float8_kernel(const ForwardParams& params, cudaStream_t stream) {
-  if constexpr (kKeyDim == 128 || kKeyDim == 192) if (knob("FWD")) return launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 2>>(params, stream);
-  return params.is_general() ? launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, true, 0>>(params, stream)
-                             : launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 0>>(params, stream);
+  if constexpr (kKeyDim == 128 || kKeyDim == 192)
+    if (knob("FWD")) return launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 1>>(params, stream);
+  return params.is_general()
+             ? launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, true, 0>>(params, stream)
+             : launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 0>>(params, stream);
 }
 
 }  // namespace torchweld::attention

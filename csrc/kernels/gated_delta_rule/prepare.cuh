@@ -2,9 +2,11 @@
 //
 // Tiling:  a block for each chunk and value head; four blocks share an SM and hide each other's latency.
 // Roles:   one warpgroup. Warp 0 also sums the gates.
-// Memory:  q and k, 32 KB, which then hold the results; 2 KB of factors.
+// Memory:  q and k, 32 KB at K = 128, which then hold the results; 2 KB of factors.
+#pragma once
+
 #include "kernels/common/vector.cuh"
-#include "kernels/gated_delta_rule/sm90/chunks.cuh"
+#include "kernels/gated_delta_rule/chunks.cuh"
 
 namespace torchweld::gated_delta_rule {
 namespace {
@@ -12,10 +14,11 @@ namespace {
 // Its exponential flushes to exactly 0, yet differences of summed gates stay accurate and finite.
 constexpr float kLowestGate = -90;
 
-struct Shared {
+template <int kKeyDim>
+struct PrepareShared {
   union {
     struct {
-      KeyTile q, k;
+      KeyTile<kKeyDim> q, k;
     } inputs;
     struct {
       ChunkMatrices matrices;
@@ -24,32 +27,38 @@ struct Shared {
   };
   ChunkFactors factors;
   alignas(8) float query_factor[kChunk], key_factor[kChunk];
-  Barrier loaded;
+  Ring<1> ring;
 };
 
-// One warp, two tokens a lane. Tokens past the end neither decay nor write the state.
-__device__ __forceinline__ void sum_gates(const Params& params, int batch, int chunk, int head, ChunkFactors& factors) {
-  float gates[2];
-#pragma unroll
-  for (int which = 0; which < 2; ++which) {
-    const int row = 2 * lane_index() + which, token = chunk * kChunk + row;
-    const bool present = token < params.tokens;
-    const float g = present ? load(params.g, gate_index(params, batch, token, head)) : 0.f;
-    factors.beta[row] = present ? load(params.beta, gate_index(params, batch, token, head)) : 0.f;
-    factors.gate_slope[row] = g < kLowestGate ? 0.f : 1.f;
-    gates[which] = (g < kLowestGate ? kLowestGate : g) * kLog2e;
+// A thread for each number. Tokens past the end neither decay nor write the state.
+__device__ __forceinline__ void read_gates(const Params& params, const TokenSpan& chunk, int head,
+                                           ChunkFactors& factors) {
+  const int row = threadIdx.x % kChunk;
+  const bool for_beta = threadIdx.x >= kChunk;
+  const float value =
+      row < chunk.length ? load(for_beta ? params.beta : params.g, params.gate_index(chunk, row, head)) : 0.f;
+  if (for_beta) {
+    factors.beta[row] = value;
+  } else {
+    factors.gate_slope[row] = value < kLowestGate ? 0.f : 1.f;
+    factors.log2_decay[row] = (value < kLowestGate ? kLowestGate : value) * kLog2e;
   }
-  const float first = sum_before(gates[0] + gates[1]) + gates[0];
-  factors.log2_decay[2 * lane_index()] = first;
-  factors.log2_decay[2 * lane_index() + 1] = first + gates[1];
+}
+
+// One warp, two tokens a lane.
+__device__ __forceinline__ void sum_gates(ChunkFactors& factors) {
+  float2& pair = reinterpret_cast<float2*>(factors.log2_decay)[lane_index()];
+  const float2 gates = pair;
+  const float first = sum_before(gates.x + gates.y) + gates.x;
+  pair = {first, first + gates.y};
 }
 
 // Zero for a zero row, where any factor is right but the true one, 1000, could overflow float16.
-template <class T>
-__device__ __forceinline__ float inverse_norm(const KeyTile& tile, int row) {
+template <class T, class AnyTile>
+__device__ __forceinline__ float inverse_norm(const AnyTile& tile, int row) {
   float sum = 0;
 #pragma unroll 4
-  for (int column = 0; column < kKeyDim; column += 8) {
+  for (int column = 0; column < AnyTile::kColumns; column += 8) {
     for (const float value : Vector<T>{tile.piece(row, column)}.unpack().values) sum = fmaf(value, value, sum);
   }
   return sum == 0 ? 0.f : rsqrtf(sum + kNormEpsilon);
@@ -58,6 +67,7 @@ __device__ __forceinline__ float inverse_norm(const KeyTile& tile, int row) {
 // Turns L into M by block elimination. After the round for blocks of `size`, `solve` is (I + A)^-1 L, where A is the
 // part of L diag(b) within diagonal blocks of twice that size. Operands are float16 whatever the inputs: bfloat16
 // would triple the error on correlated keys.
+template <class Shared>
 __device__ __forceinline__ void eliminate(Accumulator<kChunk>& solve, Shared& shared) {
   const PerColumn<kChunk> beta(shared.factors.beta);
 #pragma unroll
@@ -81,25 +91,27 @@ __device__ __forceinline__ void eliminate(Accumulator<kChunk>& solve, Shared& sh
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupThreads, 4)
-    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps, const Workspace workspace) {
-  Shared& shared = dynamic_shared<Shared>();
+template <class T, int kKeyDim, int kBlocks>
+__global__ void __launch_bounds__(kWarpgroupThreads, kBlocks)
+    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {
+  auto& shared = dynamic_shared<PrepareShared<kKeyDim>>();
   ChunkFactors& factors = shared.factors;
-  const int head = blockIdx.x % params.value_heads, chunk = blockIdx.x / params.value_heads % workspace.chunks;
-  const int batch = blockIdx.x / params.value_heads / workspace.chunks;
-  const int key_head = head / (params.value_heads / params.key_heads);
+  const int head = blockIdx.x % params.sizes.value_heads, key_head = head / params.sizes.group();
+  const TokenSpan chunk = params.plan.chunking.chunk(blockIdx.x / params.sizes.value_heads);
+  if (chunk.length == 0) return;
 
-  if (threadIdx.x == kWarpSize) {
-    shared.loaded.init(1);
+  if (copies_for(1)) {
+    shared.ring.init(kWarpgroupWarps);
     fence_for_async_reads();
-    shared.loaded.expecting(sizeof(shared.inputs));
-    view_of(maps.q, params, batch).load(shared.inputs.q, chunk * kChunk, key_head, shared.loaded);
-    view_of(maps.k, params, batch).load(shared.inputs.k, chunk * kChunk, key_head, shared.loaded);
+    Barrier& filled = shared.ring.acquire(0).expecting(sizeof(shared.inputs));
+    SpanView(maps.q, chunk).load(shared.inputs.q, 0, key_head, filled);
+    SpanView(maps.k, chunk).load(shared.inputs.k, 0, key_head, filled);
   }
-  if (threadIdx.x < kWarpSize) sum_gates(params, batch, chunk, head, factors);
+  read_gates(params, chunk, head, factors);
   __syncthreads();
-  shared.loaded.wait(0);
+  if (threadIdx.x < kWarpSize) sum_gates(factors);
+  __syncthreads();
+  shared.ring.wait(0);
 
   Accumulator<kChunk> solve, scores;
   multiply<T>(solve, rows(shared.inputs.k), rows(shared.inputs.k));
@@ -132,23 +144,20 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 4)
   eliminate(solve, shared);
   store_fragment(to_fragment<T>(solve), matrices.solve, warp_row());
 
-  fence_for_async_reads();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    store_object(workspace.matrices[blockIdx.x], matrices);
-    store_object(workspace.factors[blockIdx.x], factors);
-    commit_stores();
-    wait_for_store_sources();
-  }
+  send(0, [&] {
+    store_object(matrices_of(params, blockIdx.x), matrices);
+    store_object(factors_of(params, blockIdx.x), factors);
+  });
+  finish_sending();
+}
+
+template <class T, int kKeyDim>
+cudaError_t launch_prepare(const Params& params, const Maps& maps, cudaStream_t stream) {
+  const int64_t records = int64_t{params.plan.chunking.chunks} * params.sizes.value_heads;
+  const int knob = getenv("PREP") ? atoi(getenv("PREP")) : 0;
+  return launch(kKeyDim == 128 && knob ? prepare < T, kKeyDim, kKeyDim == 128 ? 5 : 4 > : prepare<T, kKeyDim, 4>,
+                {records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)}, stream, params, maps);
 }
 
 }  // namespace
-
-cudaError_t launch_prepare(const Params& params, const Maps& maps, const Workspace& workspace, cudaStream_t stream) {
-  return with_16_bit_type(params.dtype, [&]<class T>() {
-    return launch(prepare<T>, {chunk_records(params), kWarpgroupThreads, sizeof(Shared)}, stream, params, maps,
-                  workspace);
-  });
-}
-
 }  // namespace torchweld::gated_delta_rule

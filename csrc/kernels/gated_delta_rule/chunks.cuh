@@ -1,0 +1,95 @@
+// What the delta rule's kernels hand each other for a chunk of 64 tokens. docs/kernels.md derives the formulas.
+//
+// With c the running sum of g in the chunk, G_ij = exp(c_i - c_j), b = beta, and S the entering state:
+//   L = strictly lower part of K K^T * G         M = (I + L diag(b))^-1 L         P = lower part of Q K^T * G
+//   R = V - exp(c) K S                           U = R - M (b R)                  (the tokens' deltas)
+//   O = exp(c) Q S + P (b U)                     S' = exp(c_last) S + K^T (exp(c_last - c) b U)
+//
+// These kernels are written once for both backends. sm90/engine.cuh or sm80/engine.cuh supplies their products and
+// copies.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+#include "kernels/gated_delta_rule/params.h"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+constexpr int slab_columns(int columns) { return columns % 64 == 0 ? 64 : 32; }
+
+// How many key features of a state gradients.cuh takes at a time.
+constexpr int state_part(int key_dim) { return key_dim <= 128 ? key_dim : kHopper || key_dim < 256 ? 64 : 32; }
+
+using SlabTile = Tile<kChunk, kSlab>;
+using PairTile = Tile<kChunk, kChunk>;
+template <int kKeyDim>
+using KeyTile = Tile<kChunk, kKeyDim, slab_columns(kKeyDim)>;
+template <int kKeyDim>
+using StateTile = Tile<kSlab, kKeyDim, slab_columns(state_part(kKeyDim))>;  // transposed, as it lies in registers
+
+// The `index`th run of `kPart` columns.
+template <int kPart, int kRows, int kColumns, int kSlabColumns>
+__device__ __forceinline__ auto& part_of(const Tile<kRows, kColumns, kSlabColumns>& tile, int index) {
+  using Part = Tile<kRows, kPart, kSlabColumns>;
+  return const_cast<Part*>(reinterpret_cast<const Part*>(&tile))[index];
+}
+
+template <int kPart, int kColumns>
+__device__ __forceinline__ Accumulator<kPart> part_of(const Accumulator<kColumns>& whole, int index) {
+  Accumulator<kPart> part;
+  part.for_each([&](float& value, int half, int slot) { value = whole(half, index * part.kSlots + slot); });
+  return part;
+}
+
+struct ChunkMatrices {
+  PairTile solve, scores;  // M and P
+};
+
+// Products take q and k as they came; the scale and the norms ride on these factors.
+struct alignas(16) ChunkFactors {
+  float beta[kChunk];
+  float log2_decay[kChunk];        // c
+  float query_from_start[kChunk];  // exp(c) scale / |q|
+  float key_from_start[kChunk];    // exp(c) / |k|
+  float key_to_end[kChunk];        // exp(c_last - c) / |k|
+  float gate_slope[kChunk];        // 0 where g was clamped, else 1
+
+  __device__ __forceinline__ float chunk_decay() const { return fast_exp2(log2_decay[kChunk - 1]); }
+};
+
+// What the scans save of one slab of values, in backward.
+template <int kKeyDim>
+struct SavedSlab {
+  StateTile<kKeyDim> state, grad_next_state;
+  SlabTile deltas;
+};
+
+struct Maps {
+  HeadMap q, k, v;
+  HeadMap result;    // out, or the gradient of v
+  HeadMap grad_out;  // in backward
+};
+
+// The workspace has a record for each chunk and value head.
+__device__ __forceinline__ int64_t record_of(const Params& params, int chunk, int value_head) {
+  return int64_t{chunk} * params.sizes.value_heads + value_head;
+}
+
+__device__ __forceinline__ ChunkMatrices& matrices_of(const Params& params, int64_t record) {
+  static_assert(sizeof(ChunkMatrices) == kMatrixBytes);
+  return static_cast<ChunkMatrices*>(params.plan.matrices)[record];
+}
+
+__device__ __forceinline__ ChunkFactors& factors_of(const Params& params, int64_t record) {
+  static_assert(sizeof(ChunkFactors) == kFactorBytes);
+  return static_cast<ChunkFactors*>(params.plan.factors)[record];
+}
+
+template <int kKeyDim>
+__device__ __forceinline__ SavedSlab<kKeyDim>& saved_slab(const Params& params, int64_t record, int slab) {
+  static_assert(sizeof(SavedSlab<kKeyDim>) == saved_slab_bytes(kKeyDim));
+  return static_cast<SavedSlab<kKeyDim>*>(params.plan.saved_slabs)[record * params.sizes.slabs() + slab];
+}
+
+}  // namespace
+}  // namespace torchweld::gated_delta_rule

@@ -1,0 +1,454 @@
+// The gradients of q, k, v, g and beta, from the states that the scans saved. Chunks are independent here.
+//
+// Tiling:  persistent blocks take one chunk of one key head at a time, and stream the slabs of its value heads, so that
+//          the gradients of q and k are summed in registers. No atomics.
+// Roles:   the query side and the key side, one warpgroup each, do the same steps on (q, dO) and (k, Z). On Hopper one
+//          more thread loads slabs, and another q and k, so that neither waits for the other's buffers.
+// Memory:  at K = 128, stages of 24 KB for a slab's tokens and 32 KB for its states, q and k 32 KB, and 19 KB that the
+//          sides exchange. Hopper has three stages. Other GPUs have one, which the exchange overwrites. Wider states
+//          come in parts.
+#pragma once
+
+#include "kernels/common/vector.cuh"
+#include "kernels/gated_delta_rule/chunks.cuh"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+enum Side { kQuerySide, kKeySide, kSides };
+
+constexpr int kConsumerWarps = kSides * kWarpgroupWarps;
+constexpr int kGradientThreads = (kSides + kHopper) * kWarpgroupThreads;
+
+__device__ __forceinline__ void sync_sides() { sync_across_branches<1, kSides * kWarpgroupThreads>(); }
+
+// The parts of one head's gate gradient: that of token t sums `through_start` from t on, and `through_end` before t.
+struct alignas(8) GateSums {
+  float through_start[kConsumerWarps + kSides][kChunk];
+  float through_end[kChunk];
+  float through_state[kWarpgroupWarps];
+};
+
+template <int kKeyDim>
+struct GradientShared {
+  static constexpr int kPart = state_part(kKeyDim), kParts = kKeyDim / kPart;
+  static constexpr int kSlabStages = !kHopper      ? 1
+                                     : kParts == 1 ? 3
+                                                   : 2,
+                       kPartStages = !kHopper      ? 1
+                                     : kParts == 1 ? 3
+                                                   : 5;
+
+  struct Slab {
+    SlabTile deltas, upstream[kSides];  // U; dO and Z
+  };
+  struct Part {
+    Tile<kSlab, kPart, StateTile<kKeyDim>::kSlabColumns> state, grad_next_state;
+  };
+  struct Streamed {
+    Slab slabs[kSlabStages];
+    Part parts[kPartStages];
+  };
+  struct Exchanged {
+    PairTile pair_gradients[kSides];  // of Q K^T and of K K^T
+    GateSums gate_sums;
+  };
+  struct Apart {
+    Streamed streamed;
+    Exchanged exchanged;
+  };
+  union Overlaid {
+    Streamed streamed;
+    Exchanged exchanged;
+  };
+
+  std::conditional_t<kHopper, Apart, Overlaid> buffers;
+  KeyTile<kKeyDim> own[kSides];  // q and k
+  ChunkFactors factors[kSlabStages];
+  Ring<kSlabStages> slab_ring, factor_ring;
+  Ring<kPartStages> part_ring;
+  Ring<1> own_ring;
+};
+
+struct Item {
+  TokenSpan span;
+  int chunk, key_head;
+  Range value_heads;
+};
+
+template <class Visit>
+__device__ __forceinline__ void for_each_item(const Params& params, const Visit& visit) {
+  const uint32_t key_heads = params.sizes.key_heads, items = params.plan.chunking.chunks * key_heads;
+  const int group = params.sizes.group();
+  for (uint32_t index = blockIdx.x; index < items; index += gridDim.x) {
+    const int key_head = index % key_heads, chunk = index / key_heads;
+    const TokenSpan span = params.plan.chunking.chunk(chunk);
+    if (span.length == 0) return;
+    visit(Item{span, chunk, key_head, {key_head * group, (key_head + 1) * group}});
+  }
+}
+
+// Each of these fills a ring's stage for the given turn.
+template <int kKeyDim>
+struct GradientLoader {
+  using Shared = GradientShared<kKeyDim>;
+  const Params& params;
+  const Maps& maps;
+  Shared& shared;
+
+  __device__ __forceinline__ void load_own(const Item& item, uint32_t turn) const {
+    const SpanView q(maps.q, item.span), k(maps.k, item.span);
+    q.prefetch(0, item.key_head, kKeyDim, KeyTile<kKeyDim>::kSlabColumns);
+    k.prefetch(0, item.key_head, kKeyDim, KeyTile<kKeyDim>::kSlabColumns);
+    Barrier& filled = shared.own_ring.acquire(turn).expecting(sizeof(shared.own));
+    q.load(shared.own[kQuerySide], 0, item.key_head, filled);
+    k.load(shared.own[kKeySide], 0, item.key_head, filled);
+  }
+
+  __device__ __forceinline__ void load_factors(const Item& item, int head, uint32_t turn) const {
+    Barrier& filled = shared.factor_ring.acquire(turn).expecting(sizeof(ChunkFactors));
+    load_object(shared.factors[shared.factor_ring.stage(turn)], factors_of(params, record_of(params, item.chunk, head)),
+                filled);
+  }
+
+  __device__ __forceinline__ void load_slab(const Item& item, int head, int slab, uint32_t turn) const {
+    Barrier& filled = shared.slab_ring.acquire(turn).expecting(sizeof(typename Shared::Slab));
+    auto& stage = shared.buffers.streamed.slabs[shared.slab_ring.stage(turn)];
+    load_object(stage.deltas, saved(item, head, slab).deltas, filled);
+    SpanView(maps.grad_out, item.span).load(stage.upstream[kQuerySide], 0, head, filled, slab * kSlab);
+    SpanView(maps.result, item.span).load(stage.upstream[kKeySide], 0, head, filled, slab * kSlab);
+  }
+
+  __device__ __forceinline__ void load_part(const Item& item, int head, int slab, int part, uint32_t turn) const {
+    Barrier& filled = shared.part_ring.acquire(turn).expecting(sizeof(typename Shared::Part));
+    auto& stage = shared.buffers.streamed.parts[shared.part_ring.stage(turn)];
+    load_object(stage.state, part_of<Shared::kPart>(saved(item, head, slab).state, part), filled);
+    load_object(stage.grad_next_state, part_of<Shared::kPart>(saved(item, head, slab).grad_next_state, part), filled);
+  }
+
+  __device__ __forceinline__ void stream_own() const {
+    uint32_t turn = 0;
+    for_each_item(params, [&](const Item& item) { load_own(item, turn++); });
+  }
+
+  __device__ __forceinline__ void stream_slabs() const {
+    uint32_t head_turn = 0, turn = 0;
+    for_each_item(params, [&](const Item& item) {
+#pragma unroll 1
+      for (int head = item.value_heads.begin; head < item.value_heads.end; ++head) {
+        load_factors(item, head, head_turn++);
+#pragma unroll 1
+        for (int slab = 0; slab < params.sizes.slabs(); ++slab, ++turn) {
+          load_slab(item, head, slab, turn);
+#pragma unroll 1
+          for (int part = 0; part < Shared::kParts; ++part)
+            load_part(item, head, slab, part, turn * Shared::kParts + part);
+        }
+      }
+    });
+  }
+
+  __device__ __forceinline__ SavedSlab<kKeyDim>& saved(const Item& item, int head, int slab) const {
+    return saved_slab<kKeyDim>(params, record_of(params, item.chunk, head), slab);
+  }
+};
+
+// Sums 16 values a thread over the 8 quads of a warp. Lane l is left with columns 2 l and 2 l + 1.
+template <int kCount>
+__device__ __forceinline__ float2 sum_over_quads(const float (&values)[kCount]) {
+  if constexpr (kCount == 2) {
+    return {values[0], values[1]};
+  } else {
+    const bool upper = lane_index() & kCount;
+    float kept[kCount / 2];
+#pragma unroll
+    for (int slot = 0; slot < kCount / 2; ++slot) {
+      const float low = values[slot], high = values[slot + kCount / 2];
+      kept[slot] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, kCount);
+    }
+    return sum_over_quads(kept);
+  }
+}
+
+template <class T, int kKeyDim, Side kSide>
+class SideWorker {
+  using Shared = GradientShared<kKeyDim>;
+  static constexpr int kPart = Shared::kPart;
+
+ public:
+  __device__ __forceinline__ SideWorker(const BackwardParams& params, const GradientLoader<kKeyDim>& loader)
+      : params_(params), loader_(loader), shared_(loader.shared) {}
+
+  __device__ __forceinline__ void run() {
+    for_each_item(params_, [&](const Item& item) { run(item); });
+  }
+
+ private:
+  using Rows = Accumulator<kKeyDim>;
+  using Term = Accumulator<kPart>;
+  using Pairs = Accumulator<kChunk>;
+
+  __device__ __forceinline__ void run(const Item& item) {
+    if constexpr (!kHopper) loader_.load_own(item, item_turn_);
+    shared_.own_ring.wait(item_turn_);
+    float inverse_norms[2] = {1, 1};
+    if (params_.normalize) normalize_in_place(inverse_norms);
+
+    Accumulator<kKeyDim> gradient{};
+    for (int head = item.value_heads.begin; head < item.value_heads.end; ++head, ++head_turn_) {
+      add_head(item, head, gradient);
+    }
+    if (params_.normalize) remove_radial_part(gradient);
+    shared_.own_ring.release(item_turn_++);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint4* row = piece_at(kSide == kQuerySide ? params_.grad_q : params_.grad_k, item.span.batch,
+                            item.span.first + row_of(half), item.key_head);
+      write_row<T>(gradient, half, inverse_norms[half], [&](int column, const uint4& piece) {
+        if (row_of(half) < item.span.length && column < params_.sizes.key_dim) row[column / 8] = piece;
+      });
+    }
+  }
+
+  // Calls `visit(value, half, slot)` for this thread's share of some columns of q or k, a few registers at a time.
+  template <int kColumns = kKeyDim, class Visit>
+  __device__ __forceinline__ void for_each_own(const Visit& visit, int first = 0) const {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      Fragment<T, 16> own;
+      load_matrices<false>(own.pairs, matrix_row_address<false>(shared_.own[kSide], warp_row(), first / 16 + step));
+#pragma unroll
+      for (int index = 0; index < 8; ++index) visit(own(index % 2, index / 2), index % 2, 4 * step + index / 2);
+    }
+  }
+
+  __device__ __forceinline__ void normalize_in_place(float (&inverse_norms)[2]) const {
+    float squares[2] = {};
+    for_each_own([&](float value, int half, int) { squares[half] = fmaf(value, value, squares[half]); });
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      inverse_norms[half] = rsqrtf(reduce_lanes(squares[half], kQuad) + kNormEpsilon);
+    const auto own = load_fragment<T>(shared_.own[kSide], warp_row());
+    __syncwarp();
+    store_fragment(make_fragment<T, kKeyDim>([&](int half, int slot) { return own(half, slot) * inverse_norms[half]; }),
+                   shared_.own[kSide], warp_row());
+    fence_for_async_reads();
+    sync_sides();
+  }
+
+  __device__ __forceinline__ void remove_radial_part(Rows& gradient) const {
+    float radial[2] = {};
+    for_each_own(
+        [&](float value, int half, int slot) { radial[half] = fmaf(value, gradient(half, slot), radial[half]); });
+#pragma unroll
+    for (float& part : radial) part = reduce_lanes(part, kQuad);
+    for_each_own([&](float value, int half, int slot) { gradient(half, slot) -= value * radial[half]; });
+  }
+
+  // Adds `factors * term` to one part of the gradient, and its rows' products with q or k to `gate_terms`.
+  __device__ __forceinline__ void add_term(Rows& gradient, int part, const Term& term, const float (&factors)[2],
+                                           float (&gate_terms)[2]) const {
+    float products[2] = {};
+    const auto add = [&](float value, int half, int slot) {
+      float& sum = gradient(half, part * Term::kSlots + slot);
+      products[half] = fmaf(value, term(half, slot), products[half]);
+      sum = fmaf(factors[half], term(half, slot), sum);
+    };
+    for_each_own<kPart>(add, part * kPart);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) gate_terms[half] = fmaf(factors[half], products[half], gate_terms[half]);
+  }
+
+  __device__ __forceinline__ static float state_product(const typename Shared::Part& states) {
+    float sum = 0;
+#pragma unroll(kKeyDim < 256 ? 2 : 1)
+    for (int first = 0; first < sizeof(states.state) / 16; first += kWarpgroupThreads) {
+      const Floats<8> state = Vector<T>{states.state.pieces[first + thread_in_warpgroup()]}.unpack();
+      const Floats<8> gradient = Vector<T>{states.grad_next_state.pieces[first + thread_in_warpgroup()]}.unpack();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum = fmaf(state[i], gradient[i], sum);
+    }
+    return sum;
+  }
+
+  __device__ __forceinline__ void write_grad_v(const Item& item, int head, int slab, const SlabTile& z,
+                                               const ChunkFactors& factors) const {
+    const int column = thread_in_warpgroup() % 8 * 8, feature = slab * kSlab + column;
+#pragma unroll(kKeyDim < 256 ? 2 : 1)
+    for (int row = thread_in_warpgroup() / 8; row < kChunk; row += kWarpgroupThreads / 8) {
+      Floats<8> values = Vector<T>{z.piece(row, column)}.unpack();
+#pragma unroll
+      for (float& value : values.values) value *= factors.beta[row];
+      if (row < item.span.length && feature < params_.sizes.value_dim)
+        *piece_at(params_.grad_v, item.span.batch, item.span.first + row, head, feature) = Vector<T>::pack(values).bits;
+    }
+  }
+
+  __device__ __forceinline__ void add_head(const Item& item, int head, Rows& gradient) {
+    if constexpr (!kHopper) loader_.load_factors(item, head, head_turn_);
+    const ChunkFactors& factors = shared_.factors[shared_.factor_ring.wait(head_turn_)];
+    GateSums& sums = shared_.buffers.exchanged.gate_sums;
+    float of_pairs[2], of_state[2], of_next_state[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float beta = factors.beta[row_of(half)], log2_decay = factors.log2_decay[row_of(half)];
+      of_pairs[half] = kSide == kQuerySide ? params_.scale : -beta;
+      of_state[half] = of_pairs[half] * fast_exp2(log2_decay);
+      of_next_state[half] = beta * fast_exp2(factors.log2_decay[kChunk - 1] - log2_decay);
+    }
+
+    Pairs upstream_deltas{};
+    float through_start[2] = {}, through_end[2] = {}, through_state = 0;
+#pragma unroll 1
+    for (int slab = 0; slab < params_.sizes.slabs(); ++slab, ++slab_turn_) {
+      if constexpr (!kHopper) {
+        loader_.load_slab(item, head, slab, slab_turn_);
+        loader_.load_part(item, head, slab, 0, 0);
+      }
+      const auto& tokens = shared_.buffers.streamed.slabs[shared_.slab_ring.wait(slab_turn_)];
+#pragma unroll
+      for (int part = 0; part < Shared::kParts; ++part) {
+        const uint32_t turn = slab_turn_ * Shared::kParts + part;
+        if (!kHopper && part > 0) loader_.load_part(item, head, slab, part, turn);
+        const auto& states = shared_.buffers.streamed.parts[shared_.part_ring.wait(turn)];
+        Term term;
+        multiply<T>(term, rows(tokens.upstream[kSide]), columns(states.state));
+        if (part == 0) multiply_add<T>(upstream_deltas, rows(tokens.upstream[kSide]), rows(tokens.deltas));
+        if constexpr (kSide == kQuerySide) {
+          through_state += state_product(states);
+          if (part == 0) write_grad_v(item, head, slab, tokens.upstream[kKeySide], factors);
+        }
+        finish(term, upstream_deltas);
+        if constexpr (kSide == kKeySide) {
+          add_term(gradient, part, term, of_state, through_start);
+          multiply<T>(term, rows(tokens.deltas), columns(states.grad_next_state));
+          finish(term);
+        }
+        shared_.part_ring.release(turn);
+        if (part == Shared::kParts - 1) shared_.slab_ring.release(slab_turn_);
+        add_term(gradient, part, term, kSide == kKeySide ? of_next_state : of_state,
+                 kSide == kKeySide ? through_end : through_start);
+      }
+    }
+
+    Pairs products;
+    multiply<T>(products, rows(shared_.own[kSide]), rows(shared_.own[kKeySide]));
+    finish(products);
+    float column_sums[Pairs::kSlots] = {}, diagonal[2] = {};
+    upstream_deltas.for_each([&](float& value, int half, int slot) {
+      const int row = row_of(half), column = column_of(slot);
+      const float weight =
+          of_pairs[half] * factors.beta[column] * fast_exp2(factors.log2_decay[row] - factors.log2_decay[column]);
+      const float gated = column < row + (kSide == kQuerySide) ? value * weight : 0.f;
+      const float gate_term = column < row ? gated * products(half, slot) : 0.f;
+      through_start[half] += gate_term;
+      column_sums[slot] -= gate_term;
+      diagonal[half] = column == row ? value : diagonal[half];
+      value = gated;
+    });
+
+    sync_sides();  // whatever the exchange overwrites has been read
+    store_fragment(to_fragment<T>(upstream_deltas), shared_.buffers.exchanged.pair_gradients[kSide], warp_row());
+    fence_for_async_reads();
+    reinterpret_cast<float2*>(sums.through_start[threadIdx.x / kWarpSize])[lane_index()] = sum_over_quads(column_sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_of(half);
+      const bool writes = lane_index() % kQuad == 0;
+      const float start = reduce_lanes(through_start[half], kQuad);
+      if (writes) sums.through_start[kConsumerWarps + kSide][row] = start;
+      if constexpr (kSide == kKeySide) {
+        const float end = reduce_lanes(through_end[half], kQuad), grad_beta = reduce_lanes(diagonal[half], kQuad);
+        if (writes) sums.through_end[row] = end;
+        if (writes && row < item.span.length)
+          store(params_.grad_beta, params_.gate_index(item.span, row, head), grad_beta);
+      }
+    }
+    if constexpr (kSide == kQuerySide) {
+      through_state = reduce_lanes(through_state);
+      if (lane_index() == 0) sums.through_state[warp_in_warpgroup()] = through_state;
+    }
+    sync_sides();
+    if (kSide == kQuerySide && warp_in_warpgroup() == 0) write_grad_g(item, head, sums, factors);
+    shared_.factor_ring.release(head_turn_);
+    add_pairs(gradient);
+  }
+
+  // One warp, two tokens a lane. The shorter formula from q . dq - v . dv cancels badly under strong decay.
+  __device__ __forceinline__ void write_grad_g(const Item& item, int head, const GateSums& sums,
+                                               const ChunkFactors& factors) const {
+    const int row = 2 * lane_index();
+    float2 start{};
+    for (const auto& part : sums.through_start) start = {start.x + part[row], start.y + part[row + 1]};
+    float state = 0;
+    for (const float part : sums.through_state) state += part;
+    const float shared_by_both = sum_before<true>(start.x + start.y) + start.y +
+                                 sum_before(sums.through_end[row] + sums.through_end[row + 1]) +
+                                 state * factors.chunk_decay();
+    const float gradients[] = {shared_by_both + start.x, shared_by_both + sums.through_end[row]};
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (row + which >= item.span.length) continue;
+      store(params_.grad_g, params_.gate_index(item.span, row + which, head),
+            gradients[which] * factors.gate_slope[row + which]);
+    }
+  }
+
+  __device__ __forceinline__ void add_pairs(Rows& gradient) const {
+    const auto &q = shared_.own[kQuerySide], &k = shared_.own[kKeySide];
+    const auto& pair_gradients = shared_.buffers.exchanged.pair_gradients;
+    multiply_add<T>(gradient, rows(pair_gradients[kSide]), columns(k));
+    if constexpr (kSide == kKeySide) {
+      multiply_add<T>(gradient, columns(pair_gradients[kKeySide]), columns(k));
+      multiply_add<T>(gradient, columns(pair_gradients[kQuerySide]), columns(q));
+    }
+    finish(gradient);
+  }
+
+  const BackwardParams& params_;
+  const GradientLoader<kKeyDim>& loader_;
+  Shared& shared_;
+  uint32_t item_turn_ = 0, head_turn_ = 0, slab_turn_ = 0;
+};
+
+template <class T, int kKeyDim>
+__global__ void __launch_bounds__(kGradientThreads, 1)
+    chunk_gradients(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps) {
+  static_assert(sizeof(GradientShared<kKeyDim>) <= kSharedMemoryBytes);
+  auto& shared = dynamic_shared<GradientShared<kKeyDim>>();
+  if (threadIdx.x == 0) {
+    shared.slab_ring.init(kConsumerWarps);
+    shared.part_ring.init(kConsumerWarps);
+    shared.factor_ring.init(kConsumerWarps);
+    shared.own_ring.init(kConsumerWarps);
+  }
+  publish_barriers();
+
+  const GradientLoader<kKeyDim> loader{params, maps, shared};
+  constexpr int kLoaderRegisters = kKeyDim < 256 ? 40 : 24;
+  const int warpgroup = warpgroup_index();
+  if (kHopper && warpgroup == kSides) {
+    shrink_registers<kLoaderRegisters>();
+    if (copies_for(0)) loader.stream_slabs();
+    if (copies_for(1)) loader.stream_own();
+  } else {
+    grow_registers<(504 - kLoaderRegisters) / kSides>();
+    if (warpgroup == kQuerySide) {
+      SideWorker<T, kKeyDim, kQuerySide>(params, loader).run();
+    } else {
+      SideWorker<T, kKeyDim, kKeySide>(params, loader).run();
+    }
+  }
+}
+
+template <class T, int kKeyDim>
+cudaError_t launch_gradients(const BackwardParams& params, const Maps& maps, cudaStream_t stream) {
+  const int64_t items = int64_t{params.plan.chunking.chunks} * params.sizes.key_heads;
+  const Grid grid{std::min<int64_t>(items, params.gpu.multiprocessors), kGradientThreads,
+                  sizeof(GradientShared<kKeyDim>)};
+  return launch(chunk_gradients<T, kKeyDim>, grid, stream, params, maps);
+}
+
+}  // namespace
+}  // namespace torchweld::gated_delta_rule

@@ -1,0 +1,101 @@
+// Which kernels a call takes, whether its sequences are split, and its workspace. All follows from shapes alone.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/common/arena.h"
+#include "kernels/gated_delta_rule/chunking.h"
+
+namespace torchweld::gated_delta_rule {
+
+constexpr int kSlab = 64;  // value columns evolve independently, so a warpgroup takes this many of them
+
+struct Sizes {
+  int batch, tokens, key_heads, value_heads, key_dim, value_dim;
+  bool is_packed;
+  int sequences;
+
+  TORCHWELD_HOST_DEVICE int group() const { return value_heads / key_heads; }
+  TORCHWELD_HOST_DEVICE int slabs() const { return ceil_div(value_dim, kSlab); }
+  TORCHWELD_HOST_DEVICE int key_slabs() const { return ceil_div(key_dim, kSlab); }
+
+  // That of the kernels, which read zeros past `key_dim`.
+  int padded_key_dim() const { return key_dim > 64 && key_dim <= 96 ? 96 : round_up(key_dim, 64); }
+};
+
+// chunks.cuh asserts these.
+constexpr int64_t kMatrixBytes = 16384, kFactorBytes = 1536, kTileAlignment = 1024;
+constexpr int64_t saved_slab_bytes(int padded_key_dim) { return 2 * kSlab * (2 * padded_key_dim + kChunk); }
+
+struct Plan {
+  Chunking chunking;
+  bool is_recurrent, is_split;
+  void *matrices, *factors;  // for each chunk and value head
+  void* saved_slabs;         // in backward, for each of their slabs
+  // When split, for each segment and value head: the K x K matrix by which it multiplies a state, the state that leaves
+  // it, and in backward the gradient of the one that enters it.
+  float *transitions, *leaving_states, *entering_gradients;
+};
+
+namespace planning {
+
+constexpr int kMostRecurrentTokens = 8, kFewestSplitTokens = 4096, kShortestSegment = 8, kMostSegments = 32;
+
+// Splitting adds a scan for each one there was, and another for the transitions, so it pays only while all of those
+// would find idle multiprocessors. A packed call may hold just one long sequence.
+inline bool should_split(const Sizes& sizes, bool backward, int multiprocessors) {
+  const int64_t scans = (backward ? 4 : 2) * sizes.slabs() + sizes.key_slabs();
+  return sizes.tokens >= kFewestSplitTokens && scans * sizes.batch * sizes.value_heads <= multiprocessors * 4 / 5;
+}
+
+inline int segment_chunks(const Sizes& sizes, int multiprocessors) {
+  const int slabs_in_block = sizes.key_dim <= 128 ? 2 : 1;
+  const int blocks = sizes.batch * sizes.value_heads * ceil_div(sizes.slabs(), slabs_in_block);
+  const int segments = std::min(multiprocessors / blocks, kMostSegments);
+  return std::max(ceil_div(sizes.tokens, segments * kChunk), kShortestSegment);
+}
+
+inline void* take_tiles(Arena& arena, int64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(arena.take<char>(bytes + kTileAlignment));
+  return reinterpret_cast<void*>(round_up(address, kTileAlignment));
+}
+
+}  // namespace planning
+
+// For a call with at least one token.
+inline Plan make_plan(const Sizes& sizes, bool backward, int multiprocessors, Arena& arena) {
+  Plan plan{};
+  plan.is_recurrent =
+      !backward && int64_t{sizes.batch} * sizes.tokens <= int64_t{planning::kMostRecurrentTokens} * sizes.sequences;
+  plan.is_split = !plan.is_recurrent && planning::should_split(sizes, backward, multiprocessors);
+
+  Chunking& chunking = plan.chunking;
+  const int in_entry = ceil_div(sizes.tokens, kChunk);
+  chunking.tokens = sizes.tokens;
+  chunking.segment_chunks = plan.is_split ? planning::segment_chunks(sizes, multiprocessors) : in_entry;
+  chunking.chunks = sizes.batch * in_entry;
+  chunking.segments = sizes.batch * chunking.segments_in(sizes.tokens);
+  if (sizes.is_packed) {
+    const int cuts = std::max(sizes.sequences - 1, 0);
+    chunking.chunks = std::min(chunking.chunks + cuts, sizes.tokens);
+    chunking.segments += cuts;
+    chunking.chunk_table = arena.take<TokenSpan>(chunking.chunks);
+    chunking.segment_table = arena.take<Segment>(chunking.segments);
+  }
+  if (plan.is_recurrent) return plan;
+
+  const int64_t records = int64_t{chunking.chunks} * sizes.value_heads;
+  plan.matrices = planning::take_tiles(arena, records * kMatrixBytes);
+  plan.factors = arena.take<char>(records * kFactorBytes);
+  if (backward)
+    plan.saved_slabs = planning::take_tiles(arena, records * sizes.slabs() * saved_slab_bytes(sizes.padded_key_dim()));
+  if (plan.is_split) {
+    const int64_t rows = int64_t{chunking.segments} * sizes.value_heads * sizes.key_dim;
+    plan.transitions = arena.take<float>(rows * sizes.key_dim);
+    plan.leaving_states = arena.take<float>(rows * sizes.value_dim);
+    if (backward) plan.entering_gradients = arena.take<float>(rows * sizes.value_dim);
+  }
+  return plan;
+}
+
+}  // namespace torchweld::gated_delta_rule

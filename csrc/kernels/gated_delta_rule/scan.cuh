@@ -1,0 +1,410 @@
+// The sequential part of the delta rule: a state carried from chunk to chunk in registers.
+//
+// Tiling:  a block for each segment, value head and one or two slabs of 64 value columns. Everything is transposed, so
+//          that a warpgroup's 64 rows are value columns: each product then takes its left operand from registers, and
+//          warpgroups exchange nothing. Backward runs two scans side by side.
+// Roles:   a warpgroup for each slab. On Hopper one more thread loads chunks.
+// Memory:  at K = 128, stages of 58 KB for one slab or 66 KB for two, and 24 KB for each slab's outgoing tiles. Hopper
+//          has two or three stages. Other GPUs have one, and write states straight from registers.
+#pragma once
+
+#include "kernels/gated_delta_rule/chunks.cuh"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+// A summary keeps nothing but the state at its end.
+enum class Scan { kOutputs, kStates, kStateGradients, kSummary, kGradientSummary };
+
+template <int kKeyDim, int kSlabs>
+struct ScanShape {
+  static constexpr int kBlocksInSm = kHopper && kKeyDim == 64 ? 2 : 1;
+  static constexpr int kThreads = kSlabs * kWarpgroupThreads + (!kHopper     ? 0
+                                                                : kSlabs > 1 ? kWarpgroupThreads
+                                                                             : kWarpSize);
+
+  struct Stage {
+    KeyTile<kKeyDim> q, k;
+    SlabTile values[kSlabs];  // v, or the gradient of out
+    ChunkMatrices matrices;
+  };
+
+  struct TokensOnly {
+    SlabTile tokens;
+  };
+  struct TokensAndState : TokensOnly {
+    StateTile<kKeyDim> state;
+  };
+  using Outgoing = std::conditional_t<kHopper, TokensAndState, TokensOnly>;
+
+  static constexpr int kRoom = (kSharedMemoryBytes - 2048) / kBlocksInSm - kSlabs * sizeof(Outgoing);
+  static constexpr int kStages = kHopper ? std::min<int>(3, kRoom / (sizeof(Stage) + sizeof(ChunkFactors))) : 1;
+
+  struct Shared {
+    Stage stages[kStages];
+    Outgoing outgoing[kSlabs];
+    ChunkFactors factors[kStages];
+    Ring<kStages> ring;
+  };
+  static_assert(sizeof(Shared) <= kSharedMemoryBytes);
+};
+
+template <int kKeyDim>
+constexpr int kMostSlabs = kHopper && kKeyDim > 64 && kKeyDim <= 128 ? 2 : 1;
+
+// A block's share of a launch that has `scans` scans of `slabs` slabs for each segment and head.
+template <int kSlabs>
+struct ScanItem {
+  Segment segment;
+  int entry, scan, head, first_slab;
+
+  __device__ __forceinline__ ScanItem(const Params& params, int scans, int slabs) {
+    const uint32_t in_head = ceil_div(slabs, kSlabs), rest = blockIdx.x / in_head / params.sizes.value_heads;
+    first_slab = blockIdx.x % in_head * kSlabs;
+    head = blockIdx.x / in_head % params.sizes.value_heads;
+    scan = rest % scans;
+    entry = rest / scans;
+    segment = params.plan.chunking.segment(entry);
+  }
+
+  static int64_t count(const Params& params, int scans, int slabs) {
+    return int64_t{params.plan.chunking.segments} * scans * params.sizes.value_heads * ceil_div(slabs, kSlabs);
+  }
+
+  __device__ __forceinline__ const float* entering_state(const Params& params) const {
+    return segment.is_first() ? params.state_in(params.initial_state, segment.sequence, head)
+                              : params.state_in(params.plan.leaving_states, entry - 1, head);
+  }
+};
+
+template <class T, int kKeyDim, int kSlabs, Scan kScan>
+class Scanner {
+  using Shape = ScanShape<kKeyDim, kSlabs>;
+  using Shared = typename Shape::Shared;
+  using State = Accumulator<kKeyDim>;
+  using Tokens = Accumulator<kChunk>;
+  // With few registers to spare, factors are read where they are used.
+  using Factors = std::conditional_t<kHopper && kMostSlabs<kKeyDim> == 2, PerColumn<kChunk>, PerColumnInMemory<kChunk>>;
+
+  static constexpr bool kReversed = kScan == Scan::kStateGradients || kScan == Scan::kGradientSummary;
+  static constexpr bool kOutputs = kScan == Scan::kOutputs;
+  static constexpr bool kSaves = kScan == Scan::kStates || kScan == Scan::kStateGradients;
+  static constexpr int kRoundedAtOnce = kKeyDim == 256 ? 64 : kKeyDim;
+
+ public:
+  __device__ __forceinline__ Scanner(const Params& params, const Maps& maps, const ScanItem<kSlabs>& item, int slabs)
+      : params_(params),
+        maps_(maps),
+        item_(item),
+        shared_(dynamic_shared<Shared>()),
+        warpgroup_(warpgroup_index()),
+        warpgroups_(min(kSlabs, slabs - item.first_slab)) {}
+
+  // `entering` and `leaving` are the states, or state gradients, at the two ends of the scan. Either may be null.
+  __device__ __forceinline__ void run(const float* entering, float* leaving) {
+    if (warpgroups_ <= 0 || item_.segment.count == 0) return;
+    if (threadIdx.x == 0) shared_.ring.init(warpgroups_ * kWarpgroupWarps);
+    publish_barriers();
+    if (kHopper && warpgroup_ == kSlabs) {
+      if constexpr (kSlabs > 1) shrink_registers<40>();
+      if (!copies_for(0)) return;
+#pragma unroll 1
+      for (int turn = 0; turn < item_.segment.chunks(); ++turn) load_chunk(turn);
+    } else {
+      if constexpr (kSlabs > 1) grow_registers<232>();
+      if (warpgroup_ < warpgroups_) compute(entering, leaving);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void compute(const float* entering, float* leaving) {
+    const Sizes& sizes = params_.sizes;
+    State state{};
+    // A summary's slabs past the last value read zeros. From the identity, they become the segment's transition.
+    const int transition_slab = kScan == Scan::kSummary ? slab() - sizes.slabs() : -1;
+    if (transition_slab >= 0) {
+      state.for_each(
+          [&](float& value, int half, int slot) { value = column_of(slot) == transition_slab * kSlab + row_of(half); });
+    } else if (entering) {
+      for_each_number(state, slab(), sizes.value_dim, [&](float& value, int index) { value = entering[index]; });
+    }
+
+    const int chunks = uniform(item_.segment.chunks());
+#pragma unroll 1
+    for (int turn = 0; turn < chunks; ++turn) {
+      if constexpr (!kHopper) load_chunk(turn);
+      const int stage = shared_.ring.wait(turn);
+      finish(state);  // nothing is pending, but without this ptxas waits again in the middle of the step
+      if constexpr (kReversed) {
+        step_back(state, stage, chunks - 1 - turn);
+      } else {
+        step_on(state, stage, turn);
+      }
+      shared_.ring.release(turn);
+    }
+
+    if (transition_slab >= 0)
+      leaving = params_.matrix_in(params_.plan.transitions, item_.entry, item_.head, sizes.key_dim);
+    if (leaving) {
+      for_each_number(state, transition_slab >= 0 ? transition_slab : slab(),
+                      transition_slab >= 0 ? sizes.key_dim : sizes.value_dim,
+                      [&](float& value, int index) { leaving[index] = value; });
+    }
+    finish_sending();
+  }
+
+  __device__ __forceinline__ int slab() const { return item_.first_slab + warpgroup_; }
+
+  // Calls `visit(value, index)` for the numbers that lie within a matrix [key_dim, columns].
+  template <class Visit>
+  __device__ __forceinline__ void for_each_number(State& state, int slab, int columns, const Visit& visit) const {
+    const int column = slab * kSlab + row_of(0), first = first_column() * columns + column;
+    state.for_each([&](float& value, int half, int slot) {
+      if (column + 8 * half < columns && slot / 2 * 8 < params_.sizes.key_dim)
+        visit(value, first + column_distance(slot) * columns + 8 * half);
+    });
+  }
+
+  __device__ __forceinline__ int64_t record(int chunk) const {
+    return record_of(params_, item_.segment.first_chunk + chunk, item_.head);
+  }
+
+  __device__ __forceinline__ SavedSlab<kKeyDim>& saved(int chunk) const {
+    return saved_slab<kKeyDim>(params_, record(chunk), slab());
+  }
+
+  __device__ __forceinline__ SpanView view(const HeadMap& map) const { return {map, item_.segment.span}; }
+
+  __device__ __forceinline__ void load_chunk(int turn) {
+    constexpr bool kNeedsQueries = kOutputs || kReversed;
+    constexpr int kBytes = sizeof(typename Shape::Stage) + sizeof(ChunkFactors) -
+                           !kNeedsQueries * (sizeof(KeyTile<kKeyDim>) + sizeof(PairTile));
+    const int chunk = kReversed ? item_.segment.chunks() - 1 - turn : turn, token = chunk * kChunk;
+    const int key_head = item_.head / params_.sizes.group();
+    const ChunkMatrices& matrices = matrices_of(params_, record(chunk));
+    Barrier& filled = shared_.ring.acquire(turn).expecting(kBytes - (kSlabs - warpgroups_) * sizeof(SlabTile));
+    auto& stage = shared_.stages[shared_.ring.stage(turn)];
+    view(maps_.k).load(stage.k, token, key_head, filled);
+    for (int index = 0; index < (kSlabs == 1 ? 1 : warpgroups_); ++index) {
+      view(kReversed ? maps_.grad_out : maps_.v)
+          .load(stage.values[index], token, item_.head, filled, (item_.first_slab + index) * kSlab);
+    }
+    load_object(shared_.factors[shared_.ring.stage(turn)], factors_of(params_, record(chunk)), filled);
+    load_object(stage.matrices.solve, matrices.solve, filled);
+    if constexpr (kNeedsQueries) {
+      view(maps_.q).load(stage.q, token, key_head, filled);
+      load_object(stage.matrices.scores, matrices.scores, filled);
+    }
+  }
+
+  __device__ __forceinline__ void send_result(const Tokens& tokens, SlabTile& tile, int chunk) const {
+    store_fragment<true>(to_fragment<T>(tokens), tile, warp_row());
+    send(warpgroup_, [&] { view(maps_.result).store(tile, chunk * kChunk, item_.head, slab() * kSlab); });
+  }
+
+  template <int kColumns, class AnyTile>
+  __device__ __forceinline__ static void write_tile(const Accumulator<kColumns>& values, AnyTile& global) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      write_row<T>(values, half, 1.f, [&](int column, const uint4& piece) {
+        __stwb(global.pieces + AnyTile::offset(row_of(half), column) / 16, piece);
+      });
+    }
+  }
+
+  template <class Factor>
+  __device__ __forceinline__ static Fragment<T, kChunk> scaled(const Tokens& tokens, const Factor& factor) {
+    return make_fragment<T, kChunk>([&](int half, int slot) { return tokens(half, slot) * factor(slot); });
+  }
+
+  // Starts the state's products with the keys and, for outputs, the queries. Then saves the state and decays it.
+  __device__ __forceinline__ void recall(State& state, int stage_index, int chunk, Tokens& by_keys,
+                                         Tokens& by_queries) const {
+    const auto& stage = shared_.stages[stage_index];
+    const auto destination = [&]() -> auto& { return kReversed ? saved(chunk).grad_next_state : saved(chunk).state; };
+#pragma unroll
+    for (int part = 0; part < kKeyDim / kRoundedAtOnce; ++part) {
+      const auto start = [&](Tokens& product, const auto& rounded, const KeyTile<kKeyDim>& tile) {
+        const auto operand = rows(part_of<kRoundedAtOnce>(tile, part));
+        part == 0 ? multiply<T>(product, rounded, operand) : multiply_add<T>(product, rounded, operand);
+      };
+      if (part > 0) finish(by_keys);  // frees the registers of the part before
+      const auto columns_of_state = part_of<kRoundedAtOnce>(state, part);
+      const auto rounded = to_fragment<T>(columns_of_state);
+      if constexpr (kSaves && kHopper) {
+        store_fragment(rounded, part_of<kRoundedAtOnce>(shared_.outgoing[warpgroup_].state, part), warp_row());
+      } else if constexpr (kSaves) {
+        write_tile(columns_of_state, part_of<kRoundedAtOnce>(destination(), part));
+      }
+      start(by_keys, rounded, stage.k);
+      if constexpr (kOutputs) start(by_queries, rounded, stage.q);
+    }
+    if constexpr (kSaves && kHopper) {
+      send(warpgroup_, [&] { store_object(destination(), shared_.outgoing[warpgroup_].state); });
+    }
+    const float decay = shared_.factors[stage_index].chunk_decay();
+    state.for_each([&](float& value, int, int) { value *= decay; });
+  }
+
+  __device__ __forceinline__ void step_on(State& state, int stage_index, int chunk) {
+    const auto& stage = shared_.stages[stage_index];
+    const ChunkFactors& factors = shared_.factors[stage_index];
+    auto& outgoing = shared_.outgoing[warpgroup_];
+
+    Tokens deltas, out;
+    recall(state, stage_index, chunk, deltas, out);
+    if constexpr (kOutputs && kKeyDim > 128) finish(deltas, out);
+    const auto values = load_fragment<T, true>(stage.values[warpgroup_], warp_row());
+    const Factors beta(factors.beta), from_start(factors.key_from_start);
+
+    finish<kOutputs ? 1 : 0>(deltas);
+    deltas.for_each([&](float& value, int half, int slot) { value = values(half, slot) - value * from_start[slot]; });
+    multiply_add<T>(deltas, scaled(deltas, [&](int slot) { return -beta[slot]; }), rows(stage.matrices.solve));
+    if constexpr (kOutputs) {
+      const Factors query_from_start(factors.query_from_start);
+      finish<1>(out);
+      out.for_each([&](float& value, int, int slot) { value *= query_from_start[slot]; });
+    }
+    const Factors to_end(factors.key_to_end);
+
+    finish(deltas);
+    if constexpr (kOutputs) {
+      multiply_add<T>(out, scaled(deltas, [&](int slot) { return beta[slot]; }), rows(stage.matrices.scores));
+      if constexpr (kKeyDim == 256) finish(out);
+    }
+    multiply_add<T>(state, scaled(deltas, [&](int slot) { return beta[slot] * to_end[slot]; }), columns(stage.k));
+    if constexpr (kOutputs) {
+      finish<1>(out);
+      // On Hopper, results alternate between their own tile and the room of the state, which is not saved here.
+      send_result(out, reinterpret_cast<SlabTile*>(&outgoing)[kHopper ? chunk % 2 : 0], chunk);
+    } else if constexpr (kSaves) {
+      store_fragment<true>(to_fragment<T>(deltas), outgoing.tokens, warp_row());
+      send(warpgroup_, [&] { store_object(saved(chunk).deltas, outgoing.tokens); });
+    }
+    finish(state);
+  }
+
+  // With D the gradient of the leaving state:  Y = P^T dO + exp(c_last - c) K D,  Z = Y - M^T (b Y),
+  // D_entering = exp(c_last) D + Q^T (exp(c) dO) - K^T (exp(c) b Z).  Z waits in v's gradient, which is b Z.
+  __device__ __forceinline__ void step_back(State& grad_state, int stage_index, int chunk) {
+    const auto& stage = shared_.stages[stage_index];
+    const ChunkFactors& factors = shared_.factors[stage_index];
+
+    Tokens z;
+    recall(grad_state, stage_index, chunk, z, z);
+    const auto grad_out = load_fragment<T, true>(stage.values[warpgroup_], warp_row());
+    const Factors to_end(factors.key_to_end);
+
+    finish(z);
+    z.for_each([&](float& value, int, int slot) { value *= to_end[slot]; });
+    multiply_add<T>(z, grad_out, columns(stage.matrices.scores));
+    const Factors query_from_start(factors.query_from_start), beta(factors.beta);
+    multiply_add<T>(grad_state, make_fragment<T, kChunk>([&](int half, int slot) {
+                      return grad_out(half, slot) * query_from_start[slot];
+                    }),
+                    columns(stage.q));
+
+    finish<1>(z);
+    multiply_add<T>(z, scaled(z, [&](int slot) { return -beta[slot]; }), columns(stage.matrices.solve));
+    const Factors from_start(factors.key_from_start);
+
+    finish(z, grad_state);
+    multiply_add<T>(grad_state, scaled(z, [&](int slot) { return -beta[slot] * from_start[slot]; }), columns(stage.k));
+    if constexpr (kSaves) send_result(z, shared_.outgoing[warpgroup_].tokens, chunk);
+    finish(grad_state);
+  }
+
+  const Params& params_;
+  const Maps& maps_;
+  const ScanItem<kSlabs>& item_;
+  Shared& shared_;
+  const int warpgroup_, warpgroups_;
+};
+
+template <class T, int kKeyDim, int kSlabs, class Shape = ScanShape<kKeyDim, kSlabs>>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
+    scan_outputs(const __grid_constant__ ForwardParams params, const __grid_constant__ Maps maps) {
+  const ScanItem<kSlabs> item(params, 1, params.sizes.slabs());
+  float* leaving =
+      item.segment.is_last() ? params.state_in(params.final_state, item.segment.sequence, item.head) : nullptr;
+  Scanner<T, kKeyDim, kSlabs, Scan::kOutputs>(params, maps, item, params.sizes.slabs())
+      .run(item.entering_state(params), leaving);
+}
+
+template <class T, int kKeyDim, int kSlabs, class Shape = ScanShape<kKeyDim, kSlabs>>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
+    scan_states(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps) {
+  const int slabs = params.sizes.slabs();
+  const ScanItem<kSlabs> item(params, 2, slabs);
+  const Segment& segment = item.segment;
+  if (item.scan == 0) {
+    Scanner<T, kKeyDim, kSlabs, Scan::kStateGradients>(params, maps, item, slabs)
+        .run(segment.is_last() ? params.state_in(params.grad_final_state, segment.sequence, item.head)
+                               : params.state_in(params.plan.entering_gradients, item.entry + 1, item.head),
+             segment.is_first() ? params.state_in(params.grad_initial_state, segment.sequence, item.head) : nullptr);
+  } else {
+    Scanner<T, kKeyDim, kSlabs, Scan::kStates>(params, maps, item, slabs).run(item.entering_state(params), nullptr);
+  }
+}
+
+// Scans each segment of a split sequence from zero, or from the true state where that is known, for chain.cu.
+template <class T, int kKeyDim, int kSlabs, class Shape = ScanShape<kKeyDim, kSlabs>>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
+    summarize(const __grid_constant__ Params params, const __grid_constant__ Maps maps, const float* grad_final_state,
+              int scans) {
+  const int slabs = params.sizes.slabs(), with_transition = slabs + params.sizes.key_slabs();
+  const ScanItem<kSlabs> item(params, scans, with_transition);
+  const Segment& segment = item.segment;
+  if (item.scan == 0 && !segment.is_last()) {
+    Scanner<T, kKeyDim, kSlabs, Scan::kSummary>(params, maps, item, segment.is_first() ? slabs : with_transition)
+        .run(segment.is_first() ? item.entering_state(params) : nullptr,
+             params.state_in(params.plan.leaving_states, item.entry, item.head));
+  } else if (item.scan == 1 && !segment.is_first()) {
+    Scanner<T, kKeyDim, kSlabs, Scan::kGradientSummary>(params, maps, item, slabs)
+        .run(segment.is_last() ? params.state_in(grad_final_state, segment.sequence, item.head) : nullptr,
+             params.state_in(params.plan.entering_gradients, item.entry, item.head));
+  }
+}
+
+template <int kKeyDim, int kSlabs>
+Grid scan_grid(const Params& params, int scans, int slabs) {
+  using Shape = ScanShape<kKeyDim, kSlabs>;
+  return {ScanItem<kSlabs>::count(params, scans, slabs), Shape::kThreads, sizeof(typename Shape::Shared)};
+}
+
+// Calls `launcher.operator()<kSlabs>(grid)`, with a block for each slab while all find a multiprocessor of their own.
+// Both shapes give the same bits.
+template <int kKeyDim, class Launcher>
+cudaError_t with_scan_shape(const Params& params, int scans, const Launcher& launcher) {
+  constexpr int kMost = kMostSlabs<kKeyDim>;
+  const Grid spread = scan_grid<kKeyDim, 1>(params, scans, params.sizes.slabs());
+  return spread.blocks <= params.gpu.multiprocessors
+             ? launcher.template operator()<1>(spread)
+             : launcher.template operator()<kMost>(scan_grid<kKeyDim, kMost>(params, scans, params.sizes.slabs()));
+}
+
+template <class T, int kKeyDim>
+cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, cudaStream_t stream) {
+  return with_scan_shape<kKeyDim>(params, 1, [&]<int kSlabs>(const Grid& grid) {
+    return launch(scan_outputs<T, kKeyDim, kSlabs>, grid, stream, params, maps);
+  });
+}
+
+template <class T, int kKeyDim>
+cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, cudaStream_t stream) {
+  return with_scan_shape<kKeyDim>(params, 2, [&]<int kSlabs>(const Grid& grid) {
+    return launch(scan_states<T, kKeyDim, kSlabs>, grid, stream, params, maps);
+  });
+}
+
+template <class T, int kKeyDim>
+cudaError_t launch_summaries(const Params& params, const Maps& maps, const float* grad_final_state,
+                             cudaStream_t stream) {
+  constexpr int kSlabs = kMostSlabs<kKeyDim>;
+  const int scans = params.plan.entering_gradients ? 2 : 1;
+  const Grid grid = scan_grid<kKeyDim, kSlabs>(params, scans, params.sizes.slabs() + params.sizes.key_slabs());
+  return launch(summarize<T, kKeyDim, kSlabs>, grid, stream, params, maps, grad_final_state, scans);
+}
+
+}  // namespace
+}  // namespace torchweld::gated_delta_rule

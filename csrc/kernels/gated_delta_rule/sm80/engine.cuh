@@ -1,0 +1,175 @@
+// What the chunked kernels run on before and after Hopper. The names are those of Hopper's primitives, but products are
+// mma.sync and finish at once, and the whole block copies each tile by cp.async just before it is needed.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/warp_gemm.cuh"
+#include "kernels/common/warpgroup.cuh"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+constexpr bool kHopper = false;
+constexpr int kSharedMemoryBytes = 99 * 1024;  // what consumer GPUs grant a block
+
+template <class AnyTile>
+__device__ __forceinline__ auto rows(const AnyTile& tile) {
+  return rows_from(tile);
+}
+
+template <class AnyTile>
+__device__ __forceinline__ auto columns(const AnyTile& tile) {
+  return columns_from(tile);
+}
+
+template <class T, int kWidth, int kDepth, class B>
+__device__ __forceinline__ void multiply_add(Accumulator<kWidth>& d, const Fragment<T, kDepth>& a, const B& b) {
+  warp_multiply_add<T>(d, a, b);
+}
+
+template <class T, int kWidth, class AnyTile, bool kTransposed, class B>
+__device__ __forceinline__ void multiply_add(Accumulator<kWidth>& d, const TileOperand<AnyTile, kTransposed>& a,
+                                             const B& b) {
+  warp_multiply_add<T>(d, TileOperand<AnyTile, kTransposed>{a.tile, warp_row()}, b);
+}
+
+template <class T, int kWidth, class A, class B>
+__device__ __forceinline__ void multiply(Accumulator<kWidth>& d, const A& a, const B& b) {
+  d = {};
+  multiply_add<T>(d, a, b);
+}
+
+template <int kPending = 0, class... Accumulators>
+__device__ __forceinline__ void finish(Accumulators&...) {}
+
+__device__ __forceinline__ void fence_for_async_reads() {}
+__device__ __forceinline__ void publish_barriers() {}
+__device__ __forceinline__ void finish_sending() {}
+__device__ __forceinline__ bool copies_for(int /*warp*/) { return true; }
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {}
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {}
+
+// Unlike __syncthreads, warps may reach it from different branches.
+__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// Volatile, or the addresses of every copy are hoisted out of the loop over chunks, and spill.
+__device__ __forceinline__ uint32_t copying_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+struct Barrier {
+  __device__ __forceinline__ Barrier& expecting(uint32_t /*bytes*/) { return *this; }
+};
+
+// The block acquires the one stage, starts its copies, and waits for them.
+template <int kStages>
+struct Ring {
+  static_assert(kStages == 1);
+  Barrier filled;
+
+  __device__ __forceinline__ void init(int /*consumer_warps*/) {}
+  __device__ __forceinline__ static uint32_t stage(uint32_t /*turn*/) { return 0; }
+  __device__ __forceinline__ void release(uint32_t /*turn*/) {}
+
+  __device__ __forceinline__ Barrier& acquire(uint32_t /*turn*/) {
+    sync_block();
+    return filled;
+  }
+
+  __device__ __forceinline__ uint32_t wait(uint32_t /*turn*/) {
+    commit_copies();
+    wait_for_copies<0>();
+    sync_block();
+    return 0;
+  }
+};
+
+struct HeadShape {
+  int tokens, heads, features;
+};
+
+struct Box {
+  int tokens, features = 64;
+};
+
+struct HeadMap {
+  HeadTensor tensor;
+  int features;
+};
+
+inline cudaError_t make_head_map(HeadMap& map, const HeadTensor& tensor, const HeadShape& shape, const Box& /*box*/) {
+  map = {tensor, shape.features};
+  return cudaSuccess;
+}
+
+// Tokens count from the span's start. Those past its end, and features past the last, read as zeros and are not
+// written.
+class SpanView {
+ public:
+  __device__ __forceinline__ SpanView(const HeadMap& map, const TokenSpan& span) : map_(map), span_(span) {}
+
+  template <class AnyTile>
+  __device__ __forceinline__ void load(AnyTile& tile, int token, int head, Barrier& /*filled*/, int feature = 0) const {
+    for_each_piece<AnyTile>(token, head, feature, [&](uint32_t offset, const uint4* piece, bool exists) {
+      copy_async(tile.address() + offset, piece, exists);
+    });
+  }
+
+  template <class AnyTile>
+  __device__ __forceinline__ void store(const AnyTile& tile, int token, int head, int feature) const {
+    for_each_piece<AnyTile>(token, head, feature, [&](uint32_t offset, uint4* piece, bool exists) {
+      if (exists) __stwb(piece, tile.pieces[offset / 16]);
+    });
+  }
+
+  __device__ __forceinline__ void prefetch(int /*token*/, int /*head*/, int /*features*/, int /*box*/) const {}
+
+ private:
+  template <class AnyTile, class Visit>
+  __device__ __forceinline__ void for_each_piece(int token, int head, int feature, const Visit& visit) const {
+    constexpr int kPiecesInSlab = AnyTile::kSlabColumns / 8;
+    const int column = copying_thread() % kPiecesInSlab * 8;
+#pragma unroll 1
+    for (int row = copying_thread() / kPiecesInSlab; row < AnyTile::kRows; row += blockDim.x / kPiecesInSlab) {
+      uint4* first = piece_at(map_.tensor, span_.batch, span_.first + token + row, head, feature + column);
+#pragma unroll
+      for (int slab = 0; slab < AnyTile::kColumns; slab += AnyTile::kSlabColumns) {
+        visit(AnyTile::moved(AnyTile::offset(row, column), 0, slab), first + slab / 8,
+              token + row < span_.length && feature + slab + column < map_.features);
+      }
+    }
+  }
+
+  const HeadMap& map_;
+  TokenSpan span_;
+};
+
+template <class Object>
+__device__ __forceinline__ void load_object(Object& shared, const Object& global, Barrier& /*filled*/) {
+#pragma unroll 1
+  for (uint32_t piece = copying_thread(); piece < sizeof(Object) / 16; piece += blockDim.x)
+    copy_async(shared_address(&shared) + 16 * piece, reinterpret_cast<const uint4*>(&global) + piece);
+}
+
+template <class Object>
+__device__ __forceinline__ void store_object(Object& global, const Object& shared) {
+#pragma unroll 1
+  for (uint32_t piece = copying_thread(); piece < sizeof(Object) / 16; piece += blockDim.x)
+    __stwb(reinterpret_cast<uint4*>(&global) + piece, reinterpret_cast<const uint4*>(&shared)[piece]);
+}
+
+// Has the block, which is one warpgroup, copy out the tile that it has just written.
+template <class Store>
+__device__ __forceinline__ void send(int /*warpgroup*/, const Store& store) {
+  __syncthreads();
+  store();
+}
+
+}  // namespace
+}  // namespace torchweld::gated_delta_rule

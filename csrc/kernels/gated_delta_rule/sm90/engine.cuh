@@ -1,0 +1,36 @@
+// What the chunked kernels run on, on Hopper: wgmma, and TMA copies that a loading thread issues ahead of time.
+#pragma once
+
+#include "kernels/common/sm90/gemm.cuh"
+#include "kernels/common/sm90/tma.cuh"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+using namespace sm90;
+
+constexpr bool kHopper = true;
+
+// Has one thread send off, by `store`, the tile that the warpgroup has just written. Callers alternate between two
+// tiles: once this returns, the other is free.
+template <class Store>
+__device__ __forceinline__ void send(int warpgroup, const Store& store) {
+  fence_for_async_reads();
+  if (thread_in_warpgroup() == 0) wait_for_store_sources();
+  sync_warpgroups(1 + warpgroup, 1);
+  if (thread_in_warpgroup() == 0) {
+    store();
+    commit_stores();
+  }
+}
+
+// Must come before the block ends.
+__device__ __forceinline__ void finish_sending() {
+  if (thread_in_warpgroup() == 0) wait_for_store_sources();
+}
+
+// Whether this thread issues the copies that are given to warp number `warp` of its warpgroup.
+__device__ __forceinline__ bool copies_for(int warp) { return uniform(warp_in_warpgroup()) == warp && elect_one(); }
+
+}  // namespace
+}  // namespace torchweld::gated_delta_rule

@@ -1,0 +1,82 @@
+// The delta rule's chunks and segments cover every token once, and its tables have room for any packing.
+#include <random>
+#include <vector>
+
+#include "check.h"
+#include "kernels/gated_delta_rule/plan.h"
+
+using namespace torchweld;
+using namespace torchweld::gated_delta_rule;
+
+namespace {
+
+constexpr int kMultiprocessors = 132;
+
+Plan plan_of(const Sizes& sizes, bool backward) {
+  Arena arena;
+  return make_plan(sizes, backward, kMultiprocessors, arena);
+}
+
+Sizes dense(int batch, int tokens, int heads, int size = 128) {
+  return {batch, tokens, 1, heads, size, size, false, batch};
+}
+
+void check_dense(const Sizes& sizes, bool backward) {
+  const Chunking chunking = plan_of(sizes, backward).chunking;
+  int64_t next_token = 0;
+  int next_chunk = 0;
+  for (int entry = 0; entry < chunking.segments; ++entry) {
+    const Segment segment = chunking.segment(entry);
+    check(segment.is_first() == (segment.span.first == 0), "a sequence starts with its first segment");
+    check(segment.is_last() == (segment.span.first + segment.span.length == sizes.tokens), "and ends with its last");
+    check(segment.first_chunk == next_chunk && segment.sequence == segment.span.batch, "segments are in order");
+    for (int index = 0; index < segment.chunks(); ++index) {
+      const TokenSpan chunk = chunking.chunk(next_chunk++), piece = piece_of(segment.span, index, kChunk);
+      check(chunk.batch == piece.batch && chunk.first == piece.first && chunk.length == piece.length,
+            "a scan walks the chunks that were prepared");
+      check(chunk.length > 0 && int64_t{chunk.batch} * sizes.tokens + chunk.first == next_token, "chunks are adjacent");
+      next_token += chunk.length;
+    }
+  }
+  check(next_chunk == chunking.chunks && next_token == int64_t{sizes.batch} * sizes.tokens, "nothing is left over");
+}
+
+void check_packed(std::mt19937& random) {
+  const int sequences = 1 + random() % 40, unit = random() % 2 ? kChunk : 8 * kChunk;
+  std::vector<int> lengths(sequences);
+  int tokens = 0;
+  for (int& length : lengths) tokens += length = random() % 4 * unit + random() % 2;
+  if (tokens == 0) return;
+  const Chunking chunking = plan_of({1, tokens, 1, 2, 128, 128, true, sequences}, true).chunking;
+  int chunks = 0, segments = 0;
+  for (const int length : lengths) {
+    chunks += ceil_div(length, kChunk);
+    segments += chunking.segments_in(length);
+  }
+  check(chunks <= chunking.chunks && segments <= chunking.segments, "the tables have room");
+}
+
+}  // namespace
+
+int main() {
+  for (const int tokens : {1, 63, 64, 65, 4095, 4096, 4097, 32768, 100001}) {
+    for (const int heads : {1, 3, 8, 17, 35, 64}) {
+      for (const int size : {8, 128, 256}) {
+        for (const int batch : {1, 3}) {
+          check_dense(dense(batch, tokens, heads, size), false);
+          check_dense(dense(batch, tokens, heads, size), true);
+        }
+      }
+    }
+  }
+  check_dense(dense(1, 1 << 29, 64), true);
+  std::mt19937 random(0);
+  for (int draw = 0; draw < 20000; ++draw) check_packed(random);
+
+  check(plan_of(dense(128, 8, 32), false).is_recurrent, "a few tokens go one by one");
+  check(!plan_of(dense(128, 9, 32), false).is_recurrent && !plan_of(dense(1, 1, 1), true).is_recurrent,
+        "more of them, and every backward, go by chunks");
+  check(plan_of(dense(1, 32768, 8), true).chunking.segments == 16, "few heads are split until they fill the GPU");
+  check(!plan_of(dense(1, 4095, 1), false).is_split && !plan_of(dense(1, 32768, 18), false).is_split,
+        "short sequences and many heads are not");
+}
