@@ -18,6 +18,7 @@ def _typical_calls(device: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
     return {
         "attention": ("192/128", (wide_head, wide_head, head)),
         "mla_attention": ("128+64/128", (head, rope, head, rope, head)),
+        "mla_decode": ("512+64", (empty(1, 1, 1, 576), empty(1, 64, 576), target[None], target)),
         "neighborhood_attention": ("128", (head, head, head, 3)),
         "gated_delta_rule": ("128", (head, head, head, gate, gate)),
         "cross_entropy": ("", (rows, target)),
@@ -50,7 +51,8 @@ def _main() -> None:
 
     print(f"\n{'Op, in bfloat16':<24}{'Head size':<12}Backend")
     for op, (head_size, arguments) in _typical_calls(device).items():
-        selection = torchweld.select_backend(op, *arguments)
+        options: dict[str, Any] = {"scale": 1.0} if op == "mla_decode" else {}
+        selection = torchweld.select_backend(op, *arguments, **options)
         reasons = "; ".join(f"not {name}: {why}" for name, why in selection.rejected.items() if device == "cuda")
         print(f"{op:<24}{head_size:<12}{selection.name}" + (f"  ({reasons})" if reasons else ""))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.registry import each_op, each_op_and_target
+from tests.registry import each_differentiable_op, each_op, each_op_and_target
 from tests.support.running import (
     assert_same_bits,
     evaluate,
@@ -20,6 +20,8 @@ from tests.support.running import (
 from tests.support.spec import Maker
 from torchweld._backends import OPS
 
+each_differentiable_op_and_target = each_op_and_target(where=lambda spec, target: spec.has_gradients)
+
 
 def by_position(spec, arguments, leaves):
     """The op as a function of its leaves, giving a tuple of tensors."""
@@ -31,13 +33,13 @@ def by_position(spec, arguments, leaves):
     return function
 
 
-@each_op
+@each_differentiable_op
 def test_gradcheck(spec):
     arguments, leaves = with_leaves(spec, spec.tiny(Maker(dtype=torch.float64)))
     assert torch.autograd.gradcheck(by_position(spec, arguments, leaves), tuple(leaves.values()), fast_mode=True)
 
 
-@each_op_and_target()
+@each_differentiable_op_and_target
 def test_second_derivative_raises(spec, target):
     arguments, leaves = with_leaves(spec, repeatable(spec, target, spec.typical(target.maker(), 70)))
     first = by_position(spec, arguments, leaves)(*leaves.values())[0]
@@ -46,7 +48,7 @@ def test_second_derivative_raises(spec, target):
             gradient.sum().backward(retain_graph=True)
 
 
-@each_op_and_target()
+@each_differentiable_op_and_target
 def test_backward_twice_agrees(spec, target):
     arguments, leaves = with_leaves(spec, repeatable(spec, target, spec.typical(target.maker(), 70)))
     results = named_results(spec, arguments, spec.function(**arguments))
@@ -59,7 +61,7 @@ def test_backward_twice_agrees(spec, target):
     assert all(map(torch.equal, backward(retain_graph=True), backward()))
 
 
-@each_op_and_target()
+@each_differentiable_op_and_target
 @pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "on-cpu"])
 def test_saving_memory_changes_nothing(spec, target, how):
     arguments = repeatable(spec, target, spec.typical(target.maker(), 70))

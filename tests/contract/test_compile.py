@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.registry import each_op, each_op_and_target
+from tests.registry import each_differentiable_op, each_op_and_target
 from tests.support.recording import private_calls
 from tests.support.running import assert_same_bits, evaluate, named_results, repeatable, with_leaves
 from tests.support.spec import Maker, main_targets
@@ -17,12 +17,11 @@ def fresh_compiler():
 @each_op_and_target(choose=main_targets)
 def test_opcheck(spec, target):
     arguments = repeatable(spec, target, spec.typical(target.maker(), 70))
-    (forward, forward_arguments), (backward, backward_arguments) = private_calls(spec, arguments)
+    (forward, forward_arguments), *backwards = private_calls(spec, arguments)
     torch.library.opcheck(getattr(torch.ops.torchweld, spec.name).default, (), with_leaves(spec, arguments)[0])
     torch.library.opcheck(forward, forward_arguments)
-    torch.library.opcheck(
-        backward, [value.detach() if torch.is_tensor(value) else value for value in backward_arguments]
-    )
+    for backward, given in backwards:
+        torch.library.opcheck(backward, [value.detach() if torch.is_tensor(value) else value for value in given])
 
 
 @each_op_and_target(choose=main_targets)
@@ -35,7 +34,7 @@ def test_one_full_graph_serves_every_length(spec, target):
         assert_same_bits(actual, evaluate(spec, spec.function, arguments))
 
 
-@each_op
+@each_differentiable_op
 def test_compiled_autograd(spec):
     arguments = spec.typical(Maker(), 70)
     expected = evaluate(spec, spec.function, arguments)

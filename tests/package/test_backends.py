@@ -24,6 +24,7 @@ ATTENTION = {
 ANY_MODERN_GPU = dict.fromkeys(ATTENTION, ("sm80", False)) | {(7, 5): ("aten", True)}
 ROUTES = {
     "attention": ATTENTION,
+    "mla_decode": ATTENTION,
     "gated_delta_rule": ATTENTION,
     "cross_entropy": ANY_MODERN_GPU,
     "linear_loss": ANY_MODERN_GPU,

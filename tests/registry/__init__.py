@@ -9,6 +9,7 @@ from tests.registry import (
     gated_delta_rule,
     group_norm,
     linear_loss,
+    mla_decode,
     rope,
     rows,
 )
@@ -18,6 +19,7 @@ SPECS = [
     attention.SPEC,
     attention.MLA_SPEC,
     attention.NEIGHBORHOOD_SPEC,
+    mla_decode.SPEC,
     gated_delta_rule.SPEC,
     cross_entropy.SPEC,
     linear_loss.SPEC,
@@ -30,6 +32,7 @@ SPECS = [
 ]
 
 each_op = pytest.mark.parametrize("spec", SPECS, ids=str)
+each_differentiable_op = pytest.mark.parametrize("spec", [spec for spec in SPECS if spec.has_gradients], ids=str)
 
 
 def each_op_and_target(every_dtype=False, choose=targets, where=lambda spec, target: True):

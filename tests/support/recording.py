@@ -15,8 +15,9 @@ class _Recorder(TorchDispatchMode):
 
 
 def private_calls(spec, arguments):
-    """The forward and the backward op that a step reaches, each with its positional arguments."""
+    """The forward and any backward op that a step reaches, each with its positional arguments."""
     with _Recorder() as recorder:
         evaluate(spec, spec.function, arguments)
-    assert [op.__name__ for op, _ in recorder.calls] == [f"_{spec.sources}_{end}.default" for end in ("fwd", "bwd")]
+    ends = ("fwd", "bwd") if spec.has_gradients else ("fwd",)
+    assert [op.__name__ for op, _ in recorder.calls] == [f"_{spec.sources}_{end}.default" for end in ends]
     return recorder.calls

@@ -59,6 +59,7 @@ class OpSpec:
     limits: Mapping[str, tuple[float, float, float]]
     """A row of tests/support/accuracy.py for each result, and for the gradient of each argument as "d<name>"."""
     result_names: Callable[[Arguments], list[str]] = lambda arguments: ["out"]
+    has_gradients: bool = True
     constants: frozenset[str] = frozenset()
     """Floating arguments and results that have no gradient."""
     may_cancel: frozenset[str] = frozenset()

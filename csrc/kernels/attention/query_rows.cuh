@@ -19,7 +19,10 @@ class QueryRows {
   __device__ __forceinline__ QueryRows(const ForwardParams& params, const Work& work, const ForwardItem& item,
                                        int warp_row)
       : params_(params), work_(work), sequence_(work.sequence), item_(item) {
-    if constexpr (Softmax::kFloat8) descaled_ = params.scale * descale(params.q_descale) * descale(params.k_descale);
+    if constexpr (Softmax::kFloat8) {
+      descaled_ = params.scale * descale(params.q_descale) * descale(params.k_descale);
+      is_descale_positive_ = __all_sync(kWholeWarp, descaled_ > 0);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row + row_in_warp(half), bundle = params.plan.bundle;
@@ -39,8 +42,7 @@ class QueryRows {
   __device__ __forceinline__ auto absorb(Accumulator<kKeys>& scores, int first_key, Accumulator<kValueDim>& out,
                                          const Await& await_out = {}) {
     if constexpr (Softmax::kFloat8) {
-      if (__any_sync(kWholeWarp, !(descaled_ > 0)))
-        scores.for_each([&](float& score, int, int) { score *= descaled_; });
+      if (!is_descale_positive_) scores.for_each([&](float& score, int, int) { score *= descaled_; });
     }
     if constexpr (kGeneral) cap_scores(params_, scale(), scores);
     if (!item_.unmasked.covers(first_key, kKeys)) {
@@ -121,6 +123,7 @@ class QueryRows {
   Range visible_[2];
   uint32_t dropout_code_[2];
   float descaled_;
+  bool is_descale_positive_;
   Softmax softmax_;
 };
 

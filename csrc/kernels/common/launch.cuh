@@ -21,7 +21,27 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  // From capability 9.0: the kernel may start before the previous one ends, and must call `await_previous_kernel`.
+  bool starts_early = false;
 };
+
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// On a GPU that it was not built for, a kernel runs from older PTX, in which `await_previous_kernel` does nothing.
+inline bool can_start_early(const void* kernel) {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90;
+}
 
 // Always grants the device's limit, so that threads launching one kernel at different sizes cannot undercut each other.
 inline cudaError_t allow_all_shared_memory(const void* kernel) {
@@ -43,14 +63,22 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   if (grid.blocks > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
   if (grid.shared_bytes > kDefaultSharedLimit)
     TORCHWELD_TRY(allow_all_shared_memory(reinterpret_cast<const void*>(kernel)));
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.starts_early && can_start_early(reinterpret_cast<const void*>(kernel))) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream,
-                                  .attrs = &cluster,
-                                  .numAttrs = grid.cluster > 1 ? 1u : 0u};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -91,8 +91,8 @@ __device__ __forceinline__ void eliminate(Accumulator<kChunk>& solve, Shared& sh
   }
 }
 
-template <class T, int kKeyDim, int kBlocks>
-__global__ void __launch_bounds__(kWarpgroupThreads, kBlocks)
+template <class T, int kKeyDim>
+__global__ void __launch_bounds__(kWarpgroupThreads, 4)
     prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {
   auto& shared = dynamic_shared<PrepareShared<kKeyDim>>();
   ChunkFactors& factors = shared.factors;
@@ -154,9 +154,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kBlocks)
 template <class T, int kKeyDim>
 cudaError_t launch_prepare(const Params& params, const Maps& maps, cudaStream_t stream) {
   const int64_t records = int64_t{params.plan.chunking.chunks} * params.sizes.value_heads;
-  const int knob = getenv("PREP") ? atoi(getenv("PREP")) : 0;
-  return launch(kKeyDim == 128 && knob ? prepare < T, kKeyDim, kKeyDim == 128 ? 5 : 4 > : prepare<T, kKeyDim, 4>,
-                {records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)}, stream, params, maps);
+  return launch(prepare<T, kKeyDim>, {records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)}, stream, params,
+                maps);
 }
 
 }  // namespace

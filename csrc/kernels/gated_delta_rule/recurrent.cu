@@ -47,16 +47,35 @@ struct KeyPart {
     return rsqrtf(sum_over_quads(sum) + kNormEpsilon);
   }
 
-  __device__ __forceinline__ float recall(const Floats<kColumns> (&state)[kRows], int column) const {
-    float sum = 0;
+  __device__ __forceinline__ Floats<kColumns> recall(const Floats<kColumns> (&state)[kRows]) const {
+    Floats<kColumns> sums{};
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) sum = fmaf((*this)[row], state[row][column], sum);
-    return sum_over_quads(sum);
+    for (int index = 0; index < kRows * kColumns; ++index) {
+      const int row = index / kColumns, place = index % kColumns;
+      sums[place] = fmaf((*this)[row], state[row][place], sums[place]);
+    }
+#pragma unroll
+    for (float& sum : sums.values) sum = sum_over_quads(sum);
+    return sums;
   }
 };
 
-template <class T, int kRows, int kKnob = 0>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kKnob == 2 ? 4 : 1)
+// Calls `visit(numbers, address)` for this thread's rows of a state, from `column`.
+template <int kRows, class Float, class Visit>
+__device__ __forceinline__ void for_each_row(Floats<kColumns> (&state)[kRows], Float* matrix, const Sizes& sizes,
+                                             int column, const Visit& visit) {
+  if (!matrix || column >= sizes.value_dim) return;
+#pragma unroll
+  for (int first = 0; first < kRows; first += kPiece) {
+    if (feature_of(first) >= sizes.key_dim) break;
+    Float* address = matrix + (feature_of(first) * sizes.value_dim + column);
+#pragma unroll
+    for (int row = first; row < first + kPiece; ++row, address += sizes.value_dim) visit(state[row], address);
+  }
+}
+
+template <class T, int kRows>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kRows <= 16 ? 4 : 2)
     recurrent(const __grid_constant__ ForwardParams params) {
   const Sizes& sizes = params.sizes;
   const int head = blockIdx.x / sizes.slabs() % sizes.value_heads, key_head = head / sizes.group();
@@ -65,54 +84,45 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kKnob == 2 ? 4 : 1)
   const int first = blockIdx.x % sizes.slabs() * kSlab + threadIdx.x / kWarpSize * kWarpColumns;
   const int column = first + lane_index() % kQuad * kColumns;
   const bool has_columns = column < sizes.value_dim;
-  const auto holds = [&](int row) { return has_columns && feature_of(row) < sizes.key_dim; };
 
-  Floats<kColumns> state[kRows];
-  const float* entering = params.state_in(params.initial_state, segment.sequence, head);
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    const float* source = entering + (feature_of(row) * sizes.value_dim + column);
-    state[row] = (entering && holds(row) ? Vector<float>{kKnob ? __ldcs(reinterpret_cast<const uint4*>(source))
-                                                               : *reinterpret_cast<const uint4*>(source)}
-                                         : Vector<float>{})
-                     .unpack();
-  }
+  Floats<kColumns> state[kRows] = {};
+  for_each_row(state, params.state_in(params.initial_state, segment.sequence, head), sizes, column,
+               [](auto& numbers, const float* address) { numbers = Vector<float>::load(address).unpack(); });
 
   const TokenSpan& span = segment.span;
+#pragma unroll 1
   for (int index = 0; index < span.length; ++index) {
     const int token = span.first + index;
-    const KeyPart<T, kRows> k(params, params.k, span.batch, token, key_head),
+    KeyPart<T, kRows> k(params, params.k, span.batch, token, key_head),
         q(params, params.q, span.batch, token, key_head);
     const auto place_in = [&](const HeadTensor& tensor) {
       return reinterpret_cast<uint2*>(piece_at(tensor, span.batch, token, head, column));
     };
     const uint2 value_bits = has_columns ? __ldg(place_in(params.v)) : uint2{};
-    const Floats<8> values = Vector<T>{{value_bits.x, value_bits.y}}.unpack();
-    const float decay = expf(load(params.g, params.gate_index(span, index, head)));
-    const float beta = load(params.beta, params.gate_index(span, index, head));
+    const float gate = load(lane_index() % 2 ? params.beta : params.g, params.gate_index(span, index, head));
+    const float decay = expf(__shfl_sync(kWholeWarp, gate, 0)), beta = __shfl_sync(kWholeWarp, gate, 1);
     const float key_factor = params.normalize ? k.inverse_norm() : 1.f;
     const float query_factor = params.scale * (params.normalize ? q.inverse_norm() : 1.f);
 
-    float out[kColumns];
+    const Floats<8> values = Vector<T>{{value_bits.x, value_bits.y}}.unpack();
+    Floats<kColumns> writes = k.recall(state);
 #pragma unroll
-    for (int place = 0; place < kColumns; ++place) {
-      const float write = key_factor * beta * (values[place] - decay * key_factor * k.recall(state, place));
+    for (int place = 0; place < kColumns; ++place)
+      writes[place] = key_factor * beta * (values[place] - decay * key_factor * writes[place]);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) state[row][place] = fmaf(k[row], write, decay * state[row][place]);
-      out[place] = query_factor * q.recall(state, place);
+    for (int number = 0; number < kRows * kColumns; ++number) {
+      float& value = state[number / kColumns][number % kColumns];
+      value = fmaf(k[number / kColumns], writes[number % kColumns], decay * value);
     }
-    if (has_columns && lane_index() < kQuad)
-      *place_in(params.out) = {pack_pair<T>(out[0], out[1]), pack_pair<T>(out[2], out[3])};
+    const Floats<kColumns> out = q.recall(state);
+    if (has_columns && lane_index() < kQuad) {
+      *place_in(params.out) = {pack_pair<T>(query_factor * out[0], query_factor * out[1]),
+                               pack_pair<T>(query_factor * out[2], query_factor * out[3])};
+    }
   }
 
-  float* leaving = params.state_in(params.final_state, segment.sequence, head);
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    if (leaving && holds(row)) {
-      uint4* to = reinterpret_cast<uint4*>(leaving + (feature_of(row) * sizes.value_dim + column));
-      kKnob == 1 ? __stcs(to, Vector<float>::pack(state[row]).bits) : __stwb(to, Vector<float>::pack(state[row]).bits);
-    }
-  }
+  for_each_row(state, params.state_in(params.final_state, segment.sequence, head), sizes, column,
+               [](const auto& numbers, float* address) { Vector<float>::pack(numbers).store(address); });
 }
 
 }  // namespace
@@ -123,8 +133,6 @@ cudaError_t launch_recurrent(const ForwardParams& params, cudaStream_t stream) {
   return with_16_bit_type(params.dtype, [&]<class T>() {
     constexpr void (*kernels[])(ForwardParams) = {recurrent<T, 8>, recurrent<T, 16>, recurrent<T, 24>,
                                                   recurrent<T, 32>};
-    const int knob = getenv("REC") ? atoi(getenv("REC")) : 0;
-    if (knob) return launch(knob == 1 ? recurrent<T, 16, 1> : recurrent<T, 16, 2>, grid, stream, params);
     return launch(kernels[sizes.key_slabs() - 1], grid, stream, params);
   });
 }

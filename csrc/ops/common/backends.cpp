@@ -48,6 +48,13 @@ Refusal attention_kernels(const Problem& problem) {
   return std::nullopt;
 }
 
+Refusal mla_decode_kernels(const Problem& problem) {
+  if (auto refusal = unless_16_bit(problem)) return refusal;
+  if (problem.key_dim <= 576 && problem.value_dim <= 512 && problem.key_dim % 8 == 0 && problem.value_dim % 8 == 0)
+    return std::nullopt;
+  return "it takes key/value head sizes that are multiples of 8 up to 576/512, not " + head_sizes(problem);
+}
+
 Refusal unless_up_to_32_bit(const Problem& problem) {
   if (problem.dtype != Dtype::kFloat64) return std::nullopt;
   return "it takes float32, float16 and bfloat16 only";
@@ -125,6 +132,10 @@ const std::vector<OpEntry>& op_table() {
        .kernels = {{Backend::kSm90, attention_kernels}, {Backend::kSm80, attention_kernels}},
        .alternative = "torch.nn.functional.scaled_dot_product_attention",
        .autocast_operands = {"q_nope", "q_rope", "k_nope", "k_rope", "v"}},
+      {.name = "mla_decode",
+       .kernels = {{Backend::kSm90, mla_decode_kernels}, {Backend::kSm80, mla_decode_kernels}},
+       .alternative = "FlashInfer's paged MLA",
+       .autocast_operands = {"q", "kv_cache"}},
       {.name = "neighborhood_attention",
        .kernels = {{Backend::kSm90, attention_kernels}, {Backend::kSm80, attention_kernels}},
        .alternative = "torch.nn.attention.flex_attention",

@@ -21,7 +21,7 @@ class Forward {
   static constexpr int kKeys = kKeyDim == 256 && !kFloat8 ? 80 : 128;
   static constexpr int kProducerRegisters = kFloat8 ? 24 : 40;
   static constexpr int kKeySlab = 64 / kNumbers, kValueSlab = kValueDim / kNumbers < 64 ? 32 : 64;
-  static constexpr int kStages = 2;
+  static constexpr int kStages = kKnob == 1 && kKeyDim <= 128 ? 3 : 2;
   // Where the softmax takes longer than the products, and there are registers for two tiles of weights.
   static constexpr bool kOverlapsValues = !kGeneral && (kFloat8 ? kValueDim <= 128 : kKeyDim <= 96);
 
@@ -113,12 +113,13 @@ class Forward {
     }
   }
 
-  // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products.
+  // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products. Short
+  // products need no such order.
   __device__ __forceinline__ void await_turn() const {
-    if (kKnob != 1) sync_warpgroups(1 + warpgroup_, kConsumers);
+    if constexpr (!kOverlapsValues) sync_warpgroups(1 + warpgroup_, kConsumers);
   }
   __device__ __forceinline__ void pass_turn() const {
-    if (kKnob != 1) signal_warpgroups(2 - warpgroup_, kConsumers);
+    if constexpr (!kOverlapsValues) signal_warpgroups(2 - warpgroup_, kConsumers);
   }
 
   __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) const {

@@ -21,6 +21,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Arrives once this thread's cp.async copies have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Arrives, and holds the phase open until copies have delivered `bytes`.
   __device__ __forceinline__ Barrier& expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");

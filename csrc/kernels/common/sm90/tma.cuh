@@ -25,6 +25,22 @@ class SpanView {
         : "memory");
   }
 
+  // To the same address in both blocks of a cluster of two, counting on the barrier of each.
+  __device__ __forceinline__ void load_box_for_pair(uint32_t destination, int token, int head, int feature,
+                                                    Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+        "[%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+        "l"(descriptor_), "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(barrier.address()),
+        "h"(uint16_t{3})
+        : "memory");
+  }
+
+  __device__ __forceinline__ void prefetch_box(int token, int head, int feature) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
+                 "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
+  }
+
   template <class AnyTile>
   __device__ __forceinline__ void load(AnyTile& tile, int token, int head, Barrier& barrier, int feature = 0) const {
 #pragma unroll 1  // producers have few registers
@@ -36,10 +52,7 @@ class SpanView {
   // Brings boxes into L2, for a load whose destination is still in use.
   __device__ __forceinline__ void prefetch(int token, int head, int features, int box_features = 64) const {
 #pragma unroll 1
-    for (int feature = 0; feature < features; feature += box_features) {
-      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
-                   "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
-    }
+    for (int feature = 0; feature < features; feature += box_features) prefetch_box(token, head, feature);
   }
 
   template <int kRows>

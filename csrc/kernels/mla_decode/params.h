@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+
+#include "kernels/common/arena.h"
+#include "kernels/common/arguments.h"
+#include "kernels/mla_decode/schedule.h"
+
+namespace torchweld::mla_decode {
+
+constexpr int kMostWorkers = 256;
+
+// What a worker tells the merging kernel.
+struct Report {
+  int split_request;  // one that it began and later workers went on with, or -1
+  int last_worker;
+  int met_bad_length, met_bad_page;
+};
+
+// A row is one head of one query. A worker is a block for each tile of rows.
+struct Plan {
+  int tile_rows, row_tiles, workers;
+  Report* reports;
+  void* partial_out;   // [slots, rows, value_dim], in 16 bits
+  float* partial_lse;  // [slots, rows], as powers of 2
+};
+
+struct Params {
+  Gpu gpu;
+  Dtype dtype;
+  int batch, queries, heads, key_dim, value_dim;
+  int pages, page_size, table_pages;
+  float scale;
+  bool causal;
+  HeadTensor q, cache;  // the cache's pages are its batch entries
+  AnyIndices block_table, cache_seqlens;
+  void* out;   // [batch, rows, value_dim]
+  float* lse;  // [batch, heads, queries]
+  Plan plan;
+
+  TORCHWELD_HOST_DEVICE int rows() const { return queries * heads; }
+  TORCHWELD_HOST_DEVICE int64_t lse_index(int request, int row) const {
+    return (int64_t{request} * heads + row % heads) * queries + row / heads;
+  }
+
+  // The kernels come in two sizes, 320/256 and 576/512, and read zeros past `key_dim`.
+  bool is_narrow() const { return key_dim <= 320 && value_dim <= 256; }
+};
+
+inline Plan make_plan(const Params& params, bool hopper, Arena& arena) {
+  Plan plan{};
+  const int rows = params.rows();
+  plan.tile_rows = hopper || rows > 32 ? 64 : rows > 16 ? 32 : 16;
+  plan.row_tiles = ceil_div(rows, plan.tile_rows);
+  plan.workers = std::clamp(params.gpu.multiprocessors / plan.row_tiles, 1, kMostWorkers);
+  plan.reports = arena.take<Report>(plan.workers);
+  plan.partial_out = arena.take<uint16_t>(int64_t{2} * plan.workers * rows * params.value_dim);
+  plan.partial_lse = arena.take<float>(int64_t{2} * plan.workers * rows);
+  return plan;
+}
+
+cudaError_t launch_sm90(const Params& params, cudaStream_t stream);
+cudaError_t launch_sm80(const Params& params, cudaStream_t stream);
+cudaError_t launch_merge(const Params& params, cudaStream_t stream);
+
+}  // namespace torchweld::mla_decode

@@ -1,0 +1,271 @@
+// Paged MLA decoding on Hopper.
+//
+// Tiling:  a block takes 64 rows, and streams its run in tiles of 64 tokens. Two blocks of one worker form a cluster
+//          where they can, and each loads half of a tile for both.
+//          A tile comes in three parts: 192 features each at 576/512, or 128, 128 and 64 at 320/256.
+// Roles:   one warpgroup makes scores and weights. Two more sum half of the value columns each; the second lags by a
+// tile,
+//          so that its product runs under the softmax. A warp for each part loads it: by TMA or, for queries, last
+//          tiles and pages that are no multiple of 8, by cp.async.
+// Memory:  a ring of eight parts of 24 KB, through which the queries come too. Their first two parts then stay in
+//          registers, and the third in 24 KB more. Weights overwrite their keys' last 64 features, which are no values.
+#include <numeric>
+
+#include "kernels/common/sm90/gemm.cuh"
+#include "kernels/common/sm90/pair.cuh"
+#include "kernels/common/sm90/tma.cuh"
+#include "kernels/mla_decode/block.cuh"
+
+namespace torchweld::mla_decode {
+namespace {
+
+using namespace sm90;
+
+constexpr int kSummers = 2, kThreads = (kSummers + 2) * kWarpgroupThreads, kParts = 3;
+
+struct Loading {
+  HeadMap cache;
+  int box_rows;  // 0: no TMA
+  bool is_paired;
+  int knob;
+};
+
+template <class T, int kValueDim>
+class Decoder {
+  static constexpr bool kIsWide = kValueDim == 512;
+  static constexpr int kWidth = kIsWide ? 192 : 128, kSlots = kIsWide ? 8 : 12, kTurns = ceil_div(kSlots, kParts);
+  using Part = Tile<kTile, kWidth>;
+  using LastPart = Tile<kTile, kIsWide ? 192 : 64>;
+  using Slab = Tile<kTile, 64>;
+
+ public:
+  struct Shared {
+    Part slots[kSlots];
+    LastPart last_of_queries;
+    float rescales[kTurns][kWarpgroupRows], normalizers[kTurns][kWarpgroupRows];
+    Barrier filled[kSlots], drained[kSlots], weighed[kTurns][kSummers];
+    Run run;
+  };
+  static_assert(sizeof(Shared) <= kSharedMemoryBytes);
+
+  __device__ __forceinline__ Decoder(const Params& params, const Loading& loading)
+      : params_(params), loading_(loading), shared_(dynamic_shared<Shared>()), block_(params, shared_.run) {}
+
+  __device__ __forceinline__ void run() {
+    let_next_kernel_start();
+    if (threadIdx.x < kWarpSize) block_.find_run();
+    if (threadIdx.x == kWarpSize) {
+      for (int slot = 0; slot < kSlots; ++slot) {
+        shared_.filled[slot].init(kWarpSize);
+        shared_.drained[slot].init(kSummers * (kWarpgroupThreads + loading_.is_paired * kWarpgroupWarps));
+      }
+      for (int index = 0; index < kTurns * kSummers; ++index)
+        shared_.weighed[index / kSummers][index % kSummers].init(kWarpgroupThreads);
+    }
+    publish_barriers();
+    if (loading_.is_paired) sync_pair();
+
+    const int warpgroup = warpgroup_index();
+    if (warpgroup < kSummers) {
+      grow_registers<160>();
+      block_.for_each_piece([&](const Piece& piece) { sum_values(piece, warpgroup); });
+    } else if (warpgroup == kSummers) {
+      grow_registers<160>();
+      block_.for_each_piece([&](const Piece& piece) { weigh_keys(piece); });
+    } else {
+      shrink_registers<32>();
+      const int warp = uniform(warp_in_warpgroup());
+      if (warp < kParts) block_.for_each_piece([&](const Piece& piece) { load(piece, warp); });
+    }
+    if (loading_.is_paired) sync_pair();
+  }
+
+ private:
+  __device__ __forceinline__ static int slabs_in(int part) { return part == 2 ? LastPart::kSlabs : Part::kSlabs; }
+  __device__ __forceinline__ uint32_t slot(int part) const { return (turn_ * kParts + part) % kSlots; }
+  __device__ __forceinline__ uint32_t lap(int part) const { return (turn_ * kParts + part) / kSlots; }
+  __device__ __forceinline__ LastPart& last_part() const { return reinterpret_cast<LastPart&>(shared_.slots[slot(2)]); }
+  __device__ __forceinline__ Slab& weights() const { return last_part().slab(LastPart::kSlabs - 1); }
+
+  // TMA would bring the rows past the length, which may hold NaN.
+  __device__ __forceinline__ bool comes_by_tma(const Piece& piece, int tile) const {
+    return loading_.box_rows && (tile + 1) * kTile <= piece.length;
+  }
+
+  __device__ __forceinline__ Barrier& acquire(int part) const {
+    // Slots pass from warp to warp, and a barrier cannot tell a warp that is two laps ahead to wait.
+    sync_across_branches<2, kParts * kWarpSize>();
+    shared_.drained[slot(part)].wait(lap(part) + 1);
+    return shared_.filled[slot(part)];
+  }
+
+  // A lane looks up two rows, and the warp copies four at a time.
+  template <class SourceOf>
+  __device__ __forceinline__ void copy_part(int part, const SourceOf& source_of) const {
+    const auto low = reinterpret_cast<uintptr_t>(source_of(lane_index()));
+    const auto high = reinterpret_cast<uintptr_t>(source_of(kWarpSize + lane_index()));
+    Barrier& filled = acquire(part);
+#pragma unroll 2
+    for (int first = 0; first < kTile; first += kWarpSize / 8) {
+      const int row = first + lane_index() / 8;
+      const auto* source = reinterpret_cast<const uint4*>(__shfl_sync(kWholeWarp, first < kWarpSize ? low : high, row));
+      copy_row(params_, shared_.slots[slot(part)], row, source, part * kWidth);
+    }
+    filled.arrive_after_copies();
+  }
+
+  // A lane moves one box.
+  __device__ __forceinline__ void load_part(const Piece& piece, int first_token, int part) const {
+    const int slab = lane_index() % Part::kSlabs, row = lane_index() / Part::kSlabs * loading_.box_rows;
+    const bool is_mine = row < kTile && slab < slabs_in(part) &&
+                         (!loading_.is_paired || (lane_index() + part + turn_) % 2 == rank_in_pair());
+    const auto view_at = [&](int token) {
+      return SpanView(loading_.cache, {max(block_.page_of(piece.request, token), 0), 0, params_.page_size});
+    };
+    const int token = first_token + row, later = token + (loading_.knob >> 4) * kTile,
+              feature = part * kWidth + 64 * slab;
+    if (is_mine && later != token && later < min(piece.tiles.end * kTile, piece.length))
+      view_at(later).prefetch_box(later % params_.page_size, 0, feature);
+    const SpanView view = view_at(is_mine ? token : first_token);
+    const int in_page = token % params_.page_size;
+    Barrier& filled = acquire(part).expecting(lane_index() == 0 ? slabs_in(part) * sizeof(Slab) : 0);
+    const uint32_t destination = shared_.slots[slot(part)].slab(slab).address() + row * Slab::kRowBytes;
+    if (is_mine && loading_.is_paired) view.load_box_for_pair(destination, in_page, 0, feature, filled);
+    if (is_mine && !loading_.is_paired) view.load_box(destination, in_page, 0, feature, filled);
+  }
+
+  __device__ __forceinline__ void load(const Piece& piece, int part) {
+#pragma unroll 1
+    for (int tile = piece.tiles.begin - 1; tile < piece.tiles.end; ++tile, ++turn_) {
+      const bool is_queries = tile < piece.tiles.begin;
+      if (!is_queries && comes_by_tma(piece, tile)) {
+        load_part(piece, tile * kTile, part);
+      } else {
+        copy_part(part, [&](int row) {
+          return is_queries ? block_.query_row(piece, row) : block_.cached_row(piece, tile * kTile + row);
+        });
+      }
+    }
+  }
+
+  __device__ __forceinline__ const Part& await_part(int part, bool needs_fence = false) const {
+    shared_.filled[slot(part)].wait(lap(part));
+    if (needs_fence) fence_for_async_reads();
+    return shared_.slots[slot(part)];
+  }
+
+  __device__ __forceinline__ void weigh_keys(const Piece& piece) {
+    await_part(2);
+    store_fragment(load_fragment<T>(last_part(), warp_row()), shared_.last_of_queries, warp_row());
+    const Fragment<T, kWidth> queries[] = {load_fragment<T>(await_part(0), warp_row()),
+                                           load_fragment<T>(await_part(1), warp_row())};
+    fence_for_async_reads();
+    sync_warpgroups(1, 1);
+    for (Barrier& weighed : shared_.weighed[turn_ % kTurns]) weighed.arrive();
+    ++turn_;
+
+    Softmax softmax;
+    const int begin = uniform(piece.tiles.begin), end = uniform(piece.tiles.end);
+#pragma unroll 1
+    for (int tile = begin; tile < end; ++tile, ++turn_) {
+      const bool was_copied = !comes_by_tma(piece, tile);
+      Accumulator<kTile> scores;
+      multiply<T>(scores, queries[0], rows(await_part(0, was_copied)));
+      multiply_add<T>(scores, queries[1], rows(await_part(1, was_copied)));
+      await_part(2, was_copied);
+      multiply_add<T>(scores, rows(shared_.last_of_queries), rows(last_part()));
+      const int lag = loading_.knob & 3;
+      Barrier& lagging = shared_.weighed[(turn_ + kTurns - 1) % kTurns][1];
+      finish<1>();
+      lagging.arrive(lag == 1 && tile > begin);
+      finish(scores);
+      lagging.arrive(lag == 2 && tile > begin);
+
+      float factors[2];
+      softmax.absorb(params_, block_, piece, warp_row(), tile * kTile, scores, factors);
+      sync_warpgroups(1, 1);  // all four warps have read the features that the weights overwrite
+      store_fragment(to_fragment<T>(scores), weights(), warp_row());
+      publish(factors, shared_.rescales[turn_ % kTurns]);
+      if (tile == end - 1) {
+        softmax.finish(block_, piece, warp_row(), true, factors);
+        publish(factors, shared_.normalizers[turn_ % kTurns]);
+      }
+      fence_for_async_reads();
+      shared_.weighed[turn_ % kTurns][0].arrive();
+      shared_.weighed[turn_ % kTurns][1].arrive(!lag || tile == end - 1);
+    }
+  }
+
+  __device__ __forceinline__ static void publish(const float (&factors)[2], float (&of_rows)[kWarpgroupRows]) {
+    if (lane_index() % kQuad < 2) of_rows[row_of(lane_index() % 2)] = lane_index() % 2 ? factors[1] : factors[0];
+  }
+
+  // A summing warpgroup shares the last part, and speaks for both about the one that is its own.
+  __device__ __forceinline__ void release(int own_part) {
+    __syncwarp();
+#pragma unroll
+    for (const int part : {own_part, own_part, 2}) {
+      Barrier& drained = shared_.drained[slot(part)];
+      drained.arrive();
+      if (loading_.is_paired) arrive_in_partner(drained, lane_index() == 0);
+    }
+    ++turn_;
+  }
+
+  __device__ __forceinline__ void sum_values(const Piece& piece, int part) {
+    const auto await_weights = [&] { shared_.weighed[turn_ % kTurns][part].wait(turn_ / kTurns); };
+    await_weights();
+    release(part);
+    Accumulator<kWidth> out{};
+    Accumulator<64> out_of_last{};
+#pragma unroll 1
+    for (int left = uniform(piece.tiles.size()); left > 0; --left) {
+      await_weights();
+      const float* of_rows = shared_.rescales[turn_ % kTurns];
+      const float rescales[] = {of_rows[row_of(0)], of_rows[row_of(1)]};
+      rescale_rows(rescales, out, out_of_last);
+      multiply_add<T>(out, rows(weights()), columns(shared_.slots[slot(part)]));
+      if constexpr (kIsWide) multiply_add<T>(out_of_last, rows(weights()), columns(last_part().slab(part)));
+      finish(out, out_of_last);
+      if (left > 1) release(part);
+    }
+    const float* of_rows = shared_.normalizers[turn_ % kTurns];
+    const float factors[] = {of_rows[row_of(0)], of_rows[row_of(1)]};
+    release(part);
+    block_.write_out<T>(piece, warp_row(), part * kWidth, out, factors);
+    if constexpr (kIsWide) block_.write_out<T>(piece, warp_row(), 2 * kWidth + 64 * part, out_of_last, factors);
+  }
+
+  const Params& params_;
+  const Loading& loading_;
+  Shared& shared_;
+  const Block block_;
+  uint32_t turn_ = 0;
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(kThreads, 1)
+    decode_sm90(const __grid_constant__ Params params, const __grid_constant__ Loading loading) {
+  Kernel(params, loading).run();
+}
+
+}  // namespace
+
+cudaError_t launch_sm90(const Params& params, cudaStream_t stream) {
+  Loading loading{};
+  loading.knob = getenv("DEC") ? atoi(getenv("DEC")) : 1;
+  if (params.pages > 0 && params.page_size % 8 == 0) {
+    loading.box_rows = std::gcd(params.page_size, kTile);
+    loading.is_paired = params.plan.row_tiles % 2 == 0 && !(loading.knob & 4);
+    TORCHWELD_TRY(
+        make_head_map(loading.cache, params.cache, {params.page_size, 1, params.key_dim}, {loading.box_rows}));
+  }
+  return with_variant(params, [&]<class T, int kValueDim>() {
+    using Kernel = Decoder<T, kValueDim>;
+    const Grid grid{params.plan.workers * params.plan.row_tiles, kThreads, sizeof(typename Kernel::Shared),
+                    loading.is_paired ? 2 : 1};
+    return launch(decode_sm90<Kernel>, grid, stream, params, loading);
+  });
+}
+
+}  // namespace torchweld::mla_decode

@@ -1,0 +1,105 @@
+import pytest
+import torch
+
+import torchweld
+from tests.registry.mla_decode import SPEC, call
+from tests.support.accuracy import check, rms
+from tests.support.running import map_tensors
+from tests.support.spec import Maker, kernel_targets, on_targets
+from torchweld.compat import flash_mla
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_reference_is_attention_over_the_gathered_cache(causal):
+    arguments = call(Maker(dtype=torch.float64), [2], queries=3, heads=2, sizes=(8, 4), page_size=1, causal=causal)
+    keys = arguments["kv_cache"][arguments["block_table"]]
+    expected = torchweld.reference.attention(
+        arguments["q"], keys, keys[..., :4], scale=arguments["scale"], causal=causal, return_lse=True
+    )
+    torch.testing.assert_close(SPEC.reference(**arguments), expected)
+
+
+def test_a_gradient_is_refused():
+    arguments = SPEC.tiny(Maker())
+    out, _ = SPEC.function(**arguments | {"q": arguments["q"].requires_grad_()})
+    with pytest.raises(RuntimeError, match="derivative for torchweld::_mla_decode_fwd is not implemented"):
+        out.sum().backward()
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize(("queries", "heads"), [(1, 16), (1, 128), (8, 128)])
+@pytest.mark.parametrize("lengths", [[6000, 1, 70, 0, 2000] + [130] * 9, [250] * 130], ids=["uneven", "even"])
+def test_workers_with_several_sequences(target, queries, heads, lengths):
+    arguments = call(target.maker(), [6000], queries=queries, heads=heads, poison=False)
+    arguments["q"] = torch.randn(len(lengths), *arguments["q"].shape[1:], dtype=target.dtype, device="cuda")
+    arguments["block_table"] = target.maker().integers(94, len(lengths), 94)
+    check(SPEC, target, arguments | {"cache_seqlens": target.maker().indices(lengths)})
+
+
+@on_targets(SPEC, choose=kernel_targets)
+def test_more_than_65535_sequences(target):
+    arguments = call(target.maker(), [3, 0, 70, 9], heads=2, sizes=(16, 8), backend=target.backend)
+    expected, _ = SPEC.function(**arguments)
+    repeated = {name: torch.cat([arguments[name]] * 17000) for name in ("q", "block_table", "cache_seqlens")}
+    out, _ = SPEC.function(**arguments | repeated)
+    torch.testing.assert_close(out, expected.repeat(17000, 1, 1, 1), rtol=0.02, atol=0.01)
+
+
+@pytest.mark.full
+@pytest.mark.xdist_group("huge")
+@on_targets(SPEC, choose=kernel_targets)
+def test_the_last_pages_of_a_cache_past_2_to_the_32(target):
+    arguments = call(target.maker(), [200], backend=target.backend)
+    small = arguments["kv_cache"]
+    cache = small.new_empty(120000, *small.shape[1:])
+    cache[-len(small) :] = small
+    moved = {"kv_cache": cache, "block_table": arguments["block_table"] + len(cache) - len(small)}
+    assert all(map(torch.equal, SPEC.function(**arguments | moved), SPEC.function(**arguments)))
+    del cache, moved
+    torch.cuda.empty_cache()
+
+
+@on_targets(SPEC, choose=kernel_targets)
+def test_error_does_not_grow_with_length(target):
+    arguments = call(target.maker(), [4096], page_size=256, poison=False)
+    arguments["kv_cache"] += 1
+    arguments["block_table"] = arguments["block_table"].repeat(1, 64)
+    arguments["cache_seqlens"] *= 64
+    out, lse = SPEC.function(**arguments, backend=target.backend)
+    truth = SPEC.reference(**map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments))
+    assert rms(out - truth[0]) < 0.005 * rms(truth[0]) and rms(lse - truth[1]) < 0.001 * rms(truth[1])
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64, 128])
+def test_no_page_size_changes_the_route(page_size):
+    arguments = map_tensors(lambda x: x.to("meta"), call(Maker(dtype=torch.bfloat16), [5], page_size=page_size))
+    routes = {
+        (7, 5): ("aten", True),
+        (8, 0): ("sm80", False),
+        (8, 9): ("sm80", False),
+        (9, 0): ("sm90", False),
+        (10, 0): ("sm80", True),
+        (12, 0): ("sm80", False),
+    }
+    for capability, route in routes.items():
+        selection = torchweld.select_backend("mla_decode", **arguments, capability=capability)
+        assert (selection.name, selection.warning is not None) == route
+        if capability >= (8, 0):
+            named = torchweld.select_backend("mla_decode", **arguments, capability=capability, backend="sm80")
+            assert named == torchweld.Selection("sm80", {}, None)
+    warning = torchweld.select_backend("mla_decode", **arguments, capability=(10, 0)).warning
+    assert "needs compute capability 9.0, not 10.0" in warning and "FlashInfer" in warning
+
+
+def test_flash_mla_has_its_own_defaults():
+    arguments = call(Maker(), [70, 0], queries=2)
+    q, cache, table, lengths = list(arguments.values())[:4]
+    metadata, splits = flash_mla.get_mla_metadata(lengths, 32, 1)
+    out, lse = flash_mla.flash_mla_with_kvcache(q, cache[:, :, None], table, lengths, 512, metadata, splits)
+    expected_out, expected_lse = SPEC.reference(**arguments | {"scale": 576**-0.5, "causal": False})
+    torch.testing.assert_close((out, lse[0]), (expected_out, expected_lse[0]))
+    assert lse[1].isposinf().all()
+    with pytest.raises(NotImplementedError, match="attn_sink"):
+        flash_mla.flash_mla_with_kvcache(q, cache[:, :, None], table, lengths, 512, metadata, attn_sink=q[0, 0, :, 0])
+    with pytest.raises(NotImplementedError, match="one head in k_cache"):
+        flash_mla.flash_mla_with_kvcache(q, torch.stack([cache] * 2, 2), table, lengths, 512, metadata)
