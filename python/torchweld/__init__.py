@@ -3,7 +3,7 @@
 from torchweld import _library  # noqa: F401  (registers torch.ops.torchweld, so it comes first)
 
 # isort: split
-from torchweld import nn, reference
+from torchweld import distributed, nn, reference
 from torchweld._backends import BackendWarning, Selection, select_backend
 from torchweld._ops.attention import attention, mla_attention, neighborhood_attention
 from torchweld._ops.causal_conv1d import causal_conv1d
@@ -23,6 +23,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "cross_entropy",
+    "distributed",
     "dyt",
     "gated_delta_rule",
     "group_norm",

@@ -21,7 +21,13 @@ FORBIDDEN_INCLUDES = {
     "bindings/*": rf"{TORCH}|kernels/|ops/(?!common/introspection\.h)",
 }
 
-ALLOWED_IMPORTS = {"reference": ["reference"], "_ops": [], "nn": ["nn", "_ops"], "compat": ["compat", "nn", "_ops"]}
+ALLOWED_IMPORTS = {
+    "distributed": ["distributed", "_backends"],
+    "reference": ["reference"],
+    "_ops": [],
+    "nn": ["nn", "_ops"],
+    "compat": ["compat", "nn", "_ops"],
+}
 
 
 @pytest.mark.parametrize("pattern", FORBIDDEN_INCLUDES)

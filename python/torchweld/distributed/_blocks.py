@@ -1,0 +1,119 @@
+"""Which of one rank's queries meet which of another's keys, as calls of plain attention."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from torchweld.distributed._zigzag import pieces_of
+
+Window = tuple[int, int]
+UNMASKED: Window = (-1, -1)
+
+
+class Document(NamedTuple):
+    """One sequence, across all ranks."""
+
+    queries: int
+    keys: int
+    used_keys: range
+
+
+class Meeting(NamedTuple):
+    """Rows of the two shards."""
+
+    document: int
+    queries: range
+    keys: range
+
+
+@dataclass(frozen=True)
+class Block:
+    """Meetings under one window, in which no row comes twice."""
+
+    window: Window
+    meetings: tuple[Meeting, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    documents: tuple[Document, ...]
+    window: Window
+    world: int
+
+
+def _overlap(rows: range, begin: float, end: float) -> range:
+    return range(int(max(rows.start, begin)), int(min(rows.stop, end)))
+
+
+def _moved(rows: range, distance: int) -> range:
+    return range(rows.start + distance, rows.stop + distance)
+
+
+def _trimmed(queries: range, keys: range, window: Window) -> tuple[range, range, Window] | None:
+    """Drops the positions that meet nothing, and gives the window of a call that lines up the last ones left."""
+    left, right = (float("inf") if side < 0 else side for side in window)
+    if not queries or not keys:
+        return None
+    queries = _overlap(queries, keys.start - right, keys.stop + left)
+    if not queries:
+        return None
+    keys = _overlap(keys, queries.start - left, queries.stop + right)
+    lead = queries.stop - keys.stop
+    cuts_left, cuts_right = queries[-1] - left > keys[0], queries[0] + right < keys[-1]
+    return queries, keys, (int(left - lead) if cuts_left else -1, int(right + lead) if cuts_right else -1)
+
+
+def _held(length: int, rank: int, world: int, first_row: int) -> Iterator[tuple[range, int]]:
+    """Each piece's positions, and the distance from a position to its row in the shard."""
+    for piece in pieces_of(length, rank, world):
+        yield piece, first_row - piece.start
+        first_row += len(piece)
+
+
+def _joined(first: Meeting, second: Meeting) -> Meeting | None:
+    if first.queries == second.queries and first.keys.stop == second.keys.start:
+        return first._replace(keys=range(first.keys.start, second.keys.stop))
+    if first.keys == second.keys and first.queries.stop == second.queries.start:
+        return first._replace(queries=range(first.queries.start, second.queries.stop))
+    return None
+
+
+@lru_cache(256)
+def blocks_between(layout: Layout, rank: int, source: int) -> tuple[Block, ...]:
+    """For the queries of `rank` and the keys of `source`."""
+    grouped: dict[tuple[int, Window], list[Meeting]] = defaultdict(list)
+    first_query = first_key = 0
+    for index, document in enumerate(layout.documents):
+        alignment = document.used_keys.stop - document.queries
+        found: list[tuple[Window, Meeting]] = []
+        for (queries, to_query_row), (keys, to_key_row) in product(
+            _held(document.queries, rank, layout.world, first_query),
+            _held(document.keys, source, layout.world, first_key),
+        ):
+            used = _overlap(keys, document.used_keys.start, document.used_keys.stop)
+            if trimmed := _trimmed(_moved(queries, alignment), used, layout.window):
+                queries, keys, window = trimmed
+                meeting = Meeting(index, _moved(queries, to_query_row - alignment), _moved(keys, to_key_row))
+                if found and found[-1][0] == window == UNMASKED and (joined := _joined(found[-1][1], meeting)):
+                    found[-1] = window, joined
+                else:
+                    found.append((window, meeting))
+        for place, (window, meeting) in enumerate(found):
+            grouped[place, window].append(meeting)
+        first_query += document.queries // layout.world
+        first_key += document.keys // layout.world
+    return tuple(Block(window, tuple(meetings)) for (_, window), meetings in grouped.items())
+
+
+@lru_cache(16)
+def distances_in_use(layout: Layout) -> tuple[int, ...]:
+    """How far behind it round the ring some rank needs keys from. It starts with 0."""
+    ranks = range(layout.world)
+    return tuple(
+        distance
+        for distance in ranks
+        if distance == 0 or any(blocks_between(layout, rank, (rank - distance) % layout.world) for rank in ranks)
+    )
