@@ -60,21 +60,18 @@ def _case(shape: tuple[int, int, int], oracle: Function, contenders: dict[str, F
     )
 
 
-def _contenders(ours: Function, eager: Function) -> dict[str, Function]:
-    return {
-        "torchweld": ours,
-        "torchweld, 256 MiB": partial(ours, memory_budget=SMALL_BUDGET),
-        "torch.compile": torch.compile(eager, dynamic=False),
-    }
+def _budgeted(ours: Function) -> dict[str, Function]:
+    return {"torchweld": ours, "torchweld, 256 MiB": partial(ours, memory_budget=SMALL_BUDGET)}
 
 
 def linear_cross_entropy() -> Iterator[Case]:
-    """Names are tokens x features x classes."""
+    """Names are tokens x features x classes. Liger is slow, and runs on the first shape only."""
     ours = torchweld.linear_cross_entropy
     for shape in SHAPES:
-        yield _case(
-            shape, _eager_cross_entropy, _contenders(ours, _eager_cross_entropy) | {"Liger": _liger_cross_entropy}
-        )
+        peers: dict[str, Function] = {"torch.compile": torch.compile(_eager_cross_entropy, dynamic=False)}
+        if shape == SHAPES[0]:
+            peers["Liger"] = _liger_cross_entropy
+        yield _case(shape, _eager_cross_entropy, _budgeted(ours) | peers)
     for classes in (50257, 50304):
         yield _case((16384, 2048, classes), _eager_cross_entropy, {"torchweld": ours})
     skipping: dict[str, Function] = {"torchweld": ours, "torchweld, skip_ignored": partial(ours, skip_ignored=True)}
@@ -83,7 +80,10 @@ def linear_cross_entropy() -> Iterator[Case]:
 
 def linear_logprobs() -> Iterator[Case]:
     for shape in SHAPES:
-        yield _case(shape, _eager_logprobs, _contenders(torchweld.linear_logprobs, _eager_logprobs))
+        contenders = _budgeted(torchweld.linear_logprobs)
+        if shape == SHAPES[0]:
+            contenders["torch.compile"] = torch.compile(_eager_logprobs, dynamic=False)
+        yield _case(shape, _eager_logprobs, contenders)
 
 
 def linear_jsd() -> Iterator[Case]:

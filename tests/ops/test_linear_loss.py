@@ -9,8 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 import torchweld
 from tests.registry.linear_loss import EVERY_OPTION, JSD_SPEC, LOGPROBS_SPEC, SPEC, call, jsd_call
 from tests.support.accuracy import assert_accurate, check, rms
+from tests.support.layouts import LAYOUTS
 from tests.support.running import assert_same_bits, evaluate, map_tensors, with_leaves
-from tests.support.spec import Maker, Target, case, kernel_targets, main_targets, on_targets
+from tests.support.spec import Maker, Target, case, kernel_targets, main_targets, on_targets, targets
 
 MIB = 2**20
 CALLS = {
@@ -21,14 +22,29 @@ CALLS = {
     "jsd": (JSD_SPEC, jsd_call),
 }
 SCALAR_KINDS = ["cross-entropy", "cross-entropy-options", "jsd"]
+FUSED_KINDS = ["cross-entropy", "logprobs"]
 each_kind = pytest.mark.parametrize("kind", CALLS)
 each_budget = pytest.mark.parametrize("budget", [None, 60_000])
 on_main_targets = partial(on_targets, SPEC, choose=main_targets)
 on_kernels = on_targets(SPEC, choose=kernel_targets)
 
 
-def on_halves(*dtypes):
-    return on_targets(SPEC, choose=lambda spec, _: [t for t in main_targets(spec, True) if t.dtype in dtypes])
+on_hopper = on_targets(SPEC, choose=lambda spec, _: kernel_targets(spec)[:1])
+
+
+def on_halves(*dtypes, spec=SPEC):
+    return on_targets(spec, choose=lambda spec, _: [t for t in main_targets(spec, True) if t.dtype in dtypes])
+
+
+def each_kind_and_target(choose=main_targets, every_dtype=False, kinds=CALLS):
+    """Calls with options run the same kernels on both backends, so "sm90" gets only those that it fuses."""
+    cases = [
+        case(target, kind)
+        for kind in kinds
+        for target in choose(CALLS[kind][0], every_dtype)
+        if target.backend != "sm90" or (kind in FUSED_KINDS and target.dtype == torch.bfloat16)
+    ]
+    return pytest.mark.parametrize(("target", "kind"), cases)
 
 
 def test_the_references_are_pytorchs():
@@ -60,7 +76,7 @@ def several_chunks(make, kind, **options):
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        *(case(target, kind) for target in kernel_targets(SPEC, every_dtype=True) for kind in SCALAR_KINDS),
+        *(case(target, kind) for kind in SCALAR_KINDS for target in kernel_targets(CALLS[kind][0], every_dtype=True)),
         case(Target("cpu", "aten", torch.float16), "cross-entropy-options"),
         case(Target("cpu", "aten", torch.float32), "jsd"),
     ],
@@ -69,14 +85,13 @@ def test_gradients_made_in_forward(target, kind):
     spec, arguments = several_chunks(target.maker(), kind)
     scaled = check(spec, target, arguments, arrange_upstream=lambda one: one.sign() * 1024)
     arguments, leaves = with_leaves(spec, arguments)
-    loss = spec.function(**arguments) * scaled.upstream["out"]
+    loss = spec.function(**arguments, backend=target.backend) * scaled.upstream["out"]
     for _ in range(2):
         gradients = torch.autograd.grad(loss, list(leaves.values()), retain_graph=True)
         assert all(torch.equal(gradient, scaled[f"d{name}"]) for name, gradient in zip(leaves, gradients, strict=True))
 
 
-@on_main_targets(every_dtype=True)
-@each_kind
+@each_kind_and_target(every_dtype=True)
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_frozen_head(target, kind, skip):
     spec, make_call = CALLS[kind]
@@ -94,8 +109,7 @@ def test_a_token_with_no_upstream_gradient_sends_none(target, budget):
     assert not check(SPEC, target, arguments, upstream={"out": weights})["dhidden"][0].any()
 
 
-@on_main_targets()
-@each_kind
+@each_kind_and_target()
 @each_budget
 @pytest.mark.parametrize("wanted", [None, ["hidden"]], ids=["all", "frozen"])
 def test_ignored_tokens_cannot_change_anything(target, kind, budget, wanted):
@@ -118,8 +132,7 @@ def test_ignored_tokens_stay_out_of_sums_made_in_forward(target):
     assert_same_bits(evaluate(SPEC, SPEC.function, arguments), expected)
 
 
-@on_main_targets()
-@each_kind
+@each_kind_and_target()
 def test_a_nan_is_not_hidden(target, kind):
     spec, make_call = CALLS[kind]
     arguments = make_call(target.maker(), (2,), 3000, ignored=0.0, backend=target.backend)
@@ -127,8 +140,7 @@ def test_a_nan_is_not_hidden(target, kind):
     assert all(tensor.isnan().any() for tensor in evaluate(spec, spec.function, arguments).values())
 
 
-@on_main_targets(every_dtype=True)
-@each_kind
+@each_kind_and_target(every_dtype=True)
 @each_budget
 def test_wide_logits(target, kind, budget):
     """Rounded logits can be far off here, as eager's are, so only the largest error is judged."""
@@ -143,6 +155,43 @@ def test_wide_logits(target, kind, budget):
         assert_accurate(name, tensor, truth[name], eager[name], target.dtype, [math.inf] * 3)
 
 
+@on_hopper
+@pytest.mark.parametrize("offset", [-120.0, -48.0, 0.0, 38.0, 44.0, 300.0])
+@each_budget
+def test_exponentials_out_of_range(target, offset, budget):
+    """Logits are whole numbers, so that rounding them loses nothing. Some tiles, or all, lie far from 0."""
+    make = target.maker()
+    arguments = call(make, (140,), 1003, 8, reduction="none", z_loss=1e-4, memory_budget=budget)
+    hidden, weight = ((make.integers(3, rows, 8) - 1).to(target.dtype) for rows in (140, 1003))
+    hidden *= 2 if offset > 256 else 1
+    hidden[:, :2] = weight[:, :2] = 0
+    hidden[35:, 0], weight[:, 0] = offset, 1
+    hidden[::2, 1], weight[256:512, 1] = -60, 1
+    arguments |= {"hidden": hidden, "weight": weight}
+    check(SPEC, target, arguments)
+
+
+@on_hopper
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides_without_options(target, layout):
+    arguments = call(target.maker(), (300,), 1003, 136, z_loss=0.01, weighted=True)
+    arguments["class_weight"][::3] = 0
+    for name in ("hidden", "target") if layout == "expanded" else ("hidden", "weight", "target"):
+        check(SPEC, target, arguments | {name: LAYOUTS[layout](arguments[name])})
+
+
+@on_hopper
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_course_gives_the_same_loss(target, reduction):
+    _, arguments = several_chunks(target.maker(), "cross-entropy", reduction=reduction, backend=target.backend)
+    first = evaluate(SPEC, SPEC.function, arguments)
+    assert_same_bits(evaluate(SPEC, SPEC.function, arguments), first)
+    for budget, wanted in [(None, []), (None, ["hidden"]), (2**24, None), (2**30, None)]:
+        assert torch.equal(
+            evaluate(SPEC, SPEC.function, arguments | {"memory_budget": budget}, wanted=wanted)["out"], first["out"]
+        )
+
+
 @on_halves(torch.bfloat16, torch.float32)
 def test_huge_equal_logits_give_ln_2(target):
     hidden = torch.full((1, 1), 1e4, dtype=target.dtype, device=target.device)
@@ -152,7 +201,7 @@ def test_huge_equal_logits_give_ln_2(target):
     assert [-logprobs.item(), entropy.item()] == pytest.approx([math.log(2)] * 2, rel=1e-6)
 
 
-@on_halves(torch.bfloat16)
+@on_halves(torch.bfloat16, spec=JSD_SPEC)
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
 def test_a_student_near_its_teacher(target, beta):
     make = target.maker()
@@ -248,8 +297,7 @@ def peak_bytes(step, device):
     )
 
 
-@on_targets(SPEC)
-@each_kind
+@each_kind_and_target(targets)
 def test_the_memory_budget_is_kept(target, kind):
     spec, make_call = CALLS[kind]
     budget = 16 * MIB
@@ -263,7 +311,7 @@ def test_the_memory_budget_is_kept(target, kind):
 
 @on_kernels
 def test_default_memory_does_not_grow_with_the_logits(target):
-    arguments = call(target.maker(), (16384,), 32768, 64)
+    arguments = call(target.maker(), (16384,), 32768, 64, backend=target.backend)
     assert peak_bytes(lambda: evaluate(SPEC, SPEC.function, arguments), "cuda") < 96 * MIB
     with torch.no_grad():
         assert peak_bytes(lambda: torchweld.linear_logprobs(**arguments), "cuda") < 72 * MIB
@@ -277,10 +325,11 @@ def test_a_weight_that_fills_the_gpu(target, budget, reduction):
     check(SPEC, target, call(target.maker(), (1500,), 20003, 512, reduction=reduction, memory_budget=budget))
 
 
-@on_kernels
-@pytest.mark.parametrize("kind", SCALAR_KINDS)
+@each_kind_and_target(kernel_targets, kinds=SCALAR_KINDS)
 def test_a_graph_of_several_chunks_replays_with_other_ignored_tokens(target, kind):
-    (spec, captured), (_, fresh) = (several_chunks(target.maker(), kind, ignored=share) for share in (0.0, 0.6))
+    (spec, captured), (_, fresh) = (
+        several_chunks(target.maker(), kind, ignored=share, backend=target.backend) for share in (0.0, 0.6)
+    )
     expected = evaluate(spec, spec.function, fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -303,17 +352,19 @@ def test_one_graph_serves_every_strategy(options):
 
 @pytest.mark.full
 @pytest.mark.xdist_group("huge")
-@pytest.mark.parametrize("target", [case(Target("cuda", backend, torch.bfloat16)) for backend in ("sm80", "aten")])
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("target", "kind", "options"),
     [
-        ("cross-entropy", {}),
-        ("logprobs", {}),
-        ("entropy", {}),
-        ("entropy", {"memory_budget": 2**34}),
-        ("jsd", {"reduction": "none"}),
+        case(Target("cuda", backend, torch.bfloat16), kind, options)
+        for kind, options in [
+            ("cross-entropy", {}),
+            ("logprobs", {}),
+            ("logprobs", {"memory_budget": 2**34}),
+            ("entropy", {}),
+            ("jsd", {"reduction": "none"}),
+        ]
+        for backend in ["sm90"] * (kind in FUSED_KINDS) + ["sm80", "aten"]
     ],
-    ids=str,
 )
 def test_more_than_2_to_the_32_logits(target, kind, options):
     """They also pass the default budget, so that only some classes' gradient, or some tokens' logits, are kept."""

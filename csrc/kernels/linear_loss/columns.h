@@ -11,6 +11,8 @@ constexpr int kLogSum = 1;  // log of the sum of exp(shifted)
 // The statistics of one softmax.
 constexpr int kPicked = 2;  // the target's shifted
 constexpr int kMoment = 3;  // the sum of shifted * class_weight for smoothing, or of shifted * softmax for the entropy
+// With neither, the column holds what the gradient that a scan wrote must still be multiplied by, or 0 for nothing.
+constexpr int kRowFactor = kMoment;
 constexpr int kSoftmaxStatistics = 4;
 
 // The statistics of a student q beside a teacher p, with the mixture m. Each class has a term of

@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kScanThreads, 2) scan_rows(const __grid_consta
   });
   known.sums = reduce_for_all(sums, Sums{}, sums_of_warps, Sum{});
   if (threadIdx.x == 0) reinterpret_cast<Statistics*>(params.statistics)[token.index] = known;
-  token.template write_gradient<T>(known, {0, params.gradient_classes});
+  if (params.gradient_classes > 0) token.template write_gradient<T>(known, {0, params.gradient_classes});
 }
 
 template <class T, bool kMixes>

@@ -39,6 +39,17 @@ struct SoftmaxParams : TileParams {
   int shared_bytes;  // the most that one block can have
 };
 
+// For a kernel that computes the logits itself, in bfloat16. It takes no bias, smoothing, cap or entropy. Its scan
+// writes `logits` if present, and a `gradient` whose rows lack their kRowFactor.
+struct FusedParams : SoftmaxParams {
+  Matrix hidden, weight;
+  int features;       // a multiple of 8
+  float2* tile_sums;  // a scan's scratch: one for each token and each kFusedClasses
+  int multiprocessors;
+};
+
+constexpr int kFusedClasses = 256;
+
 // Both models' logits are float32.
 struct DivergenceParams : TileParams {
   Matrix teacher_logits;
@@ -56,6 +67,8 @@ struct ScaleParams {
 // A scan takes all classes.
 cudaError_t launch_softmax_scan(const SoftmaxParams& params, cudaStream_t stream);
 cudaError_t launch_softmax_gradient(const SoftmaxParams& params, cudaStream_t stream);
+cudaError_t launch_fused_scan(const FusedParams& params, cudaStream_t stream);
+cudaError_t launch_fused_gradient(const FusedParams& params, cudaStream_t stream);
 cudaError_t launch_divergence_scan(const DivergenceParams& params, cudaStream_t stream);
 cudaError_t launch_divergence_gradient(const DivergenceParams& params, cudaStream_t stream);
 cudaError_t launch_scale_rows(const ScaleParams& params, cudaStream_t stream);

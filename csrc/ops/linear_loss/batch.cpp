@@ -114,6 +114,11 @@ Tensor Batch::upstream(const OptionalTensor& grad_out) const {
   return call.reduction == "mean" ? *grad_out / class_divisor_ : *grad_out;
 }
 
+Tensor Batch::row_factors(const Tensor& statistics) const {
+  const Tensor factors = statistics.select(1, kRowFactor);
+  return factors.masked_fill(factors == 0, 1);
+}
+
 Tensor Batch::unit_values() const {
   const Tensor values = at::zeros({tokens(), kCoefficients}, call.wide());
   const Tensor of_target = values.select(1, kOfTarget);

@@ -29,6 +29,9 @@ class Batch {
   Tensor upstream(const OptionalTensor& grad_out) const;
   Tensor zero_where_ignored(const Tensor& scalar_or_each) const;
 
+  // What each row of the gradient that a scan wrote must still be multiplied by. Only for a plain call.
+  Tensor row_factors(const Tensor& statistics) const;
+
   Coefficients unit_coefficients() const;
   Coefficients coefficients(const BackwardCall& backward) const;
 

@@ -45,10 +45,42 @@ void launch_for_tile(const Tile& tile) {
                                   static_cast<float>(1 - beta)});
 }
 
+bool in_vectors(const Tensor& matrix) {
+  return is_aligned(matrix) && matrix.stride(1) == 1 && matrix.stride(0) % 8 == 0 && matrix.size(1) % 8 == 0;
+}
+
+bool can_fuse(const Batch& batch) {
+  return batch.call.is_plain() && batch.hidden.scalar_type() == at::kBFloat16 && batch.hidden.numel() > 0 &&
+         in_vectors(batch.hidden) && in_vectors(batch.weight);
+}
+
+FusedParams fused_params(const Tile& tile, const Gpu& gpu, const Tensor& tile_sums) {
+  return {softmax_params(tile, gpu),
+          matrix_of(tile.tokens.of(tile.batch.hidden)),
+          matrix_of(tile.classes.of(tile.batch.weight)),
+          static_cast<int>(tile.batch.weight.size(1)),
+          reinterpret_cast<float2*>(floats_or_null(tile_sums)),
+          gpu.multiprocessors};
+}
+
+constexpr auto scan = launch_for_tile<launch_softmax_scan, launch_divergence_scan>;
+constexpr auto differentiate = launch_for_tile<launch_softmax_gradient, launch_divergence_gradient>;
+
+void scan_on_hopper(const Tile& tile) {
+  if (!can_fuse(tile.batch)) return scan(tile);
+  const CudaScope cuda(tile.statistics);
+  const Tensor tile_sums =
+      at::empty({tile.tokens.count, ceil_div(tile.classes.count, kFusedClasses), 2}, tile.statistics.options());
+  cuda.launch(TORCHWELD_SM90(launch_fused_scan), fused_params(tile, cuda.gpu(), tile_sums));
+}
+
+void differentiate_on_hopper(const Tile& tile) {
+  if (tile.logits.defined()) return differentiate(tile);
+  const CudaScope cuda(tile.statistics);
+  cuda.launch(TORCHWELD_SM90(launch_fused_gradient), fused_params(tile, cuda.gpu(), Tensor()));
+}
+
 void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& scale) {
-  const auto in_vectors = [](const Tensor& matrix) {
-    return is_aligned(matrix) && matrix.stride(1) == 1 && matrix.stride(0) % 8 == 0 && matrix.size(1) % 8 == 0;
-  };
   if (!in_vectors(destination) || !in_vectors(source)) return kAtenWork.scale_rows(destination, source, scale);
   CudaScope(source).launch(launch_scale_rows, {.rows = source.size(0),
                                                .columns = source.size(1),
@@ -61,10 +93,8 @@ void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& s
 }
 
 TileWork work_for(Backend backend, const Call& call, const Gpu& gpu) {
-  if (backend != Backend::kAten) {
-    return {launch_for_tile<launch_softmax_scan, launch_divergence_scan>,
-            launch_for_tile<launch_softmax_gradient, launch_divergence_gradient>, scale_rows, true};
-  }
+  if (backend == Backend::kSm90) return {scan_on_hopper, differentiate_on_hopper, scale_rows, true, can_fuse};
+  if (backend == Backend::kSm80) return {scan, differentiate, scale_rows, true};
   TileWork work = kAtenWork;
   work.has_widening_products = gpu.capability >= 80 || call.hidden.scalar_type() == at::kHalf;
   return work;

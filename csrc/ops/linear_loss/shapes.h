@@ -45,6 +45,10 @@ struct Call {
   std::string_view backend;
 
   bool has_teacher() const { return op == kJsd; }
+  // No option costs work for each logit.
+  bool is_plain() const {
+    return !has_teacher() && !is_given(bias) && label_smoothing == 0 && !softcap && !return_entropy;
+  }
   bool wants(int64_t gradients) const { return (wanted & gradients) != 0; }
   at::TensorOptions wide() const { return hidden.options().dtype(wide_dtype(hidden)); }
 

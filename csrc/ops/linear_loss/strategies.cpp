@@ -18,6 +18,7 @@ struct Walk {
   const Plan plan{call};
   const Batch batch{call};
   const Products products{work};
+  const bool fused = work.computes_logits && work.computes_logits(batch);
 
   Span all_tokens() const { return {0, batch.tokens()}; }
   Span all_classes() const { return {0, batch.classes()}; }
@@ -26,9 +27,11 @@ struct Walk {
     return at::empty({rows, row_stride}, call.hidden.options());
   }
 
-  // A tile whose logits are computed into `room`. With a teacher, both get wide buffers, and `room` is not touched.
+  // A tile whose logits are computed into `room`. With a teacher, both get wide buffers, and `room` is not touched. Nor
+  // is it where the tile's own work computes them.
   Tile compute(Span tokens, Span classes, const Tensor& room, const Tensor& statistics,
                const Tensor& coefficients) const {
+    if (fused) return {batch, tokens, classes, statistics, coefficients};
     Tile tile{batch, tokens, classes, statistics, coefficients, room};
     if (call.has_teacher()) {
       const int64_t row_stride = (classes.count + 7) / 8 * 8;
@@ -41,25 +44,28 @@ struct Walk {
     return tile;
   }
 
-  // A product with an ignored token's zero gradient must not bring in the NaN that its hidden state may hold.
-  Tensor hidden_times(Span tokens, const Tensor& each) const {
-    return products.scaled_rows(tokens.of(batch.hidden), tokens.of(each));
-  }
   Tensor one_where_counted() const { return batch.ignored.logical_not().to(call.wide()); }
 
   Tensor empty_hidden_rows() const { return at::empty(batch.hidden.sizes(), call.hidden.options()); }
   Tensor as_hidden_gradient(const Tensor& rows) const { return batch.spread(rows).view(call.hidden.sizes()); }
 };
 
-void add_to_sums(const Walk& walk, const Plan::Sums& sums, Span chunk, const Tensor& gradient, const Tensor& counted,
+void add_to_sums(const Walk& walk, const Plan::Sums& sums, const Tile& tile, const Tensor& counted,
                  const Tensor& attenuation) {
+  const Span chunk = tile.tokens;
   const bool first = chunk.first == 0;
+  // Fused work is bfloat16, which has no attenuation. An ignored token's 0 keeps out the NaN that its state may hold.
+  const Tensor factors =
+      walk.fused ? walk.batch.row_factors(chunk.of(tile.statistics)).mul_(chunk.of(counted)) : chunk.of(counted);
   if (sums.hidden.defined()) {
-    walk.products.write_for_hidden(chunk.of(sums.hidden), gradient, walk.batch.weight, attenuation);
+    walk.products.write_for_hidden(chunk.of(sums.hidden), tile.gradient, walk.batch.weight,
+                                   walk.fused ? factors : attenuation);
   }
-  if (sums.weight.defined())
-    walk.products.add_for_weight(sums.weight, gradient, walk.hidden_times(chunk, counted), first);
-  if (sums.bias.defined()) walk.products.add_for_bias(sums.bias, gradient, chunk.of(counted), first);
+  if (sums.weight.defined()) {
+    const Tensor hidden = walk.products.scaled_rows(chunk.of(walk.batch.hidden), factors);
+    walk.products.add_for_weight(sums.weight, tile.gradient, hidden, first);
+  }
+  if (sums.bias.defined()) walk.products.add_for_bias(sums.bias, tile.gradient, factors, first);
 }
 
 void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carried) {
@@ -71,21 +77,22 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
   const Tensor counted = finishes ? walk.one_where_counted() : Tensor();
   const Tensor kept = walk.plan.kept(carried);
   const int64_t kept_whole = kept.size(1) >= classes ? kept.size(0) : 0;
-  const Tensor scratch =
-      walk.narrow_buffer(std::clamp<int64_t>(tokens - kept_whole, 0, chunk_tokens), walk.plan.row_stride());
+  const int64_t scratch_rows = walk.fused && !finishes ? 0 : std::clamp<int64_t>(tokens - kept_whole, 0, chunk_tokens);
+  const Tensor scratch = walk.narrow_buffer(scratch_rows, walk.plan.row_stride());
 
   // The padding is never read, but it is part of a result.
   if (classes < kept.size(1)) kept.slice(1, classes).zero_();
   if (sums.bias.defined()) sums.bias.zero_();
 
   for_each_span(tokens, chunk_tokens, [&](Span chunk) {
-    const Tensor room =
-        (chunk.first < kept_whole ? chunk.of(kept) : scratch.narrow(0, 0, chunk.count)).slice(1, 0, classes);
+    const bool is_kept = chunk.first < kept_whole;
+    const Tensor room = (is_kept ? chunk.of(kept) : scratch.slice(0, 0, chunk.count)).slice(1, 0, classes);
     Tile tile = walk.compute(chunk, walk.all_classes(), room, statistics, unit.values);
     if (finishes) tile.gradient = room;
+    if (walk.fused && strategy == Strategy::kDefer && is_kept) tile.logits = room;
     if (strategy == Strategy::kKeepGradient && kept.size(1) > 0) tile.gradient = chunk.of(kept).slice(1, 0, classes);
     walk.work.scan(tile);
-    if (finishes) add_to_sums(walk, sums, chunk, room, counted, unit.attenuation);
+    if (finishes) add_to_sums(walk, sums, tile, counted, unit.attenuation);
   });
 }
 
@@ -148,7 +155,7 @@ class HeadGradients {
     if (!walk.call.wants(kWeight)) return;
     found.weight = walk.call.allocate_gradient(kWeight);
     const bool lacks_range = walk.call.hidden.scalar_type() == at::kHalf;
-    hidden_ = walk.hidden_times(walk.all_tokens(), lacks_range ? shares_ : factors);
+    hidden_ = walk.products.scaled_rows(walk.batch.hidden, lacks_range ? shares_ : factors);
     weight_scale_ = lacks_range ? largest_ : at::ones_like(largest_);
   }
 
@@ -171,7 +178,14 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   const Coefficients coefficients = ahead ? batch.unit_coefficients() : batch.coefficients(backward);
   const Tensor upstream =
       ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : walk.one_where_counted();
+  const Tensor statistics = backward.statistics.contiguous();
   const Tensor factors = upstream * coefficients.attenuation;
+  if (ahead && walk.call.is_plain()) {
+    // The slabs that are computed again share their sums with the kept gradient, so they must lack the same factors.
+    const Tensor row_factors = batch.row_factors(walk.all_tokens().of(statistics));
+    factors.mul_(row_factors);
+    coefficients.values.div_(row_factors.unsqueeze(1));
+  }
   const Tensor kept = walk.plan.kept(backward.carried.contiguous()).slice(0, 0, batch.tokens());
   const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0},
       rest{ready.count, batch.classes() - ready.count};
@@ -193,7 +207,7 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   {
     const HeadGradients head(walk, factors, found);
     if (ready.count > 0) head.write(ready, ready.of(kept, 1));
-    for_each_slab(walk, rest, ahead ? kept.slice(0, 0, 0) : kept, backward.statistics.contiguous(), coefficients.values,
+    for_each_slab(walk, rest, ahead ? kept.slice(0, 0, 0) : kept, statistics, coefficients.values,
                   [&](Span slab, const Tensor& gradient) {
                     add_for_hidden(slab, gradient);
                     head.write(slab, gradient);

@@ -1,0 +1,320 @@
+// A softmax's work on bfloat16 logits, done in the product that makes them. pair_gemm.cuh has the tiling, warp roles
+// and memory of `multiply_tiles`. The blocks of a pair take 128 tokens each, and share the loading of 256 classes.
+//
+// A tile cannot know its rows' denominators. So a scan stores exp(logit - origin) in place of the gradient, and
+// `join_tiles`, a block for each token, makes that a multiple of the gradient by mending the target's entry. The origin
+// is 0 wherever the exponentials stay in range. Only a row with a tile out of range takes a second pass.
+#include "kernels/common/launch.cuh"
+#include "kernels/common/logsumexp.cuh"
+#include "kernels/common/sm90/pair_gemm.cuh"
+#include "kernels/common/stripes.h"
+#include "kernels/linear_loss/rows.cuh"
+
+namespace torchweld::linear_loss {
+namespace {
+
+using namespace sm90::pair_gemm;
+using T = bfloat16;
+
+constexpr int kBlockTokens = kGroups * kWarpgroupRows, kPairTokens = 2 * kBlockTokens;
+constexpr int kJoinThreads = 256;
+static_assert(kTileColumns == kFusedClasses);
+
+struct Shared : Stages {
+  sm90::Ring<kStages> ring;
+};
+static_assert(sizeof(Shared) <= sm90::kSharedMemoryBytes);
+
+struct Maps {
+  sm90::HeadMap hidden, weight;
+};
+
+__device__ __forceinline__ float origin_for(float largest, float rate) {
+  constexpr float kLog2Reach = 64;
+  return fabsf(largest * rate) <= kLog2Reach ? 0.f : largest;
+}
+
+__host__ __device__ int tiles_across(const FusedParams& params) { return ceil_div(params.classes, kTileColumns); }
+__host__ __device__ int pairs_down(const FusedParams& params) { return ceil_div(params.tokens, kPairTokens); }
+
+// Calls `run(first token, first class)` for this block's tiles.
+template <class Run>
+__device__ __forceinline__ void for_each_tile(const FusedParams& params, const Run& run) {
+  constexpr int kStripe = 8;
+  const int across = tiles_across(params), down = pairs_down(params);
+  for (int index = blockIdx.x / 2; index < across * down; index += gridDim.x / 2) {
+    const auto [classes, tokens] = striped(index, across, down, kStripe);
+    run(uniform(tokens * kPairTokens + sm90::rank_in_pair() * kBlockTokens), uniform(classes * kTileColumns));
+  }
+}
+
+__device__ __forceinline__ void load_tiles(const FusedParams& params, const Maps& maps, Shared& shared) {
+  const sm90::SpanView hidden(maps.hidden, {0, 0, maps.hidden.axis_length});
+  const sm90::MulticastView weight(maps.weight, {0, 0, maps.weight.axis_length});
+  uint32_t turn = 0;
+  for_each_tile(params, [&](int token, int column) {
+    for (int feature = 0; feature < params.features; feature += kStepDepth) {
+      const uint32_t stage = shared.ring.stage(turn);
+      sm90::Barrier& filled = shared.ring.acquire(turn++);
+      if (sm90::elect_one()) {
+        const int own = sm90::rank_in_pair() * kPieces / 2;
+        filled.expecting((kGroups + kPieces) * sizeof(Square));
+        weight.load_box(shared.right[stage][own].address(), column + own * kPieceColumns, feature, filled, 0b11);
+        hidden.load_box(shared.left[stage][0].address(), token, 0, feature, filled);
+      }
+      __syncwarp();
+    }
+  });
+}
+
+// Where a warp's pieces go. A thread has two tokens, and for one that does not exist it reads the last one's numbers.
+struct Cursor {
+  const FusedParams& params;
+  Staging& staging;
+  int first_token = 0, column = 0;
+
+  __device__ __forceinline__ bool exists(int half) const { return first_token + row_in_warp(half) < params.tokens; }
+  __device__ __forceinline__ int token(int half) const {
+    return min(first_token + row_in_warp(half), static_cast<int>(params.tokens) - 1);
+  }
+
+  __device__ __forceinline__ void write(const Matrix& matrix, int columns, const Piece<T>& piece) const {
+    Window{row_of<uint16_t>(matrix, first_token) + column, matrix.row_stride,
+           static_cast<int>(params.tokens) - first_token, columns - column}
+        .write(piece, staging);
+  }
+};
+
+// Leaves each token's RunningSum over the tile, its target's logit, and the logits or their exponentials if asked.
+class Scanner {
+ public:
+  __device__ __forceinline__ explicit Scanner(const Cursor& cursor) : at_(cursor) {}
+
+  __device__ __forceinline__ void start(int first_token, int column, Piece<T> (&held)[kPieces]) {
+    const FusedParams& params = at_.params;
+    at_.first_token = first_token;
+    at_.column = column;
+    if (column + kTileColumns > params.classes) hide_past(params.classes - column, held);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      inverse_temperature_[half] = params.inverse_temperature[at_.token(half)];
+      target_[half] = params.target[at_.token(half)];
+      largest_[half] = largest_in_row(held, half);
+      sum_[half] = 0;
+    }
+  }
+
+  __device__ __forceinline__ void write(const Piece<T>* held, bool more) {
+    const FusedParams& params = at_.params;
+    const Piece<T>& logits = held[0];
+    float rate[2], origin[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rate[half] = inverse_temperature_[half] * kLog2e;
+      origin[half] = origin_for(largest_[half], rate[half]);
+      pick_target(logits, half);
+    }
+    const Piece<T> terms = make_fragment<T, kPieceColumns>([&](int half, int slot) {
+      const float term = fast_exp2((logits(half, slot) - origin[half]) * rate[half]);
+      sum_[half] += term;
+      return term;
+    });
+    if (params.logits.data) at_.write(params.logits, params.classes, logits);
+    if (at_.column < params.gradient_classes) at_.write(params.gradient, params.gradient_classes, terms);
+    if (!more) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float sum = reduce_lanes(sum_[half], kQuad),
+                    top = fast_exp2((largest_[half] - origin[half]) * rate[half]);
+        const int64_t index = int64_t{at_.token(half)} * tiles_across(params) + at_.column / kTileColumns;
+        if (first_column() == 0 && at_.exists(half)) params.tile_sums[index] = {largest_[half], sum / top};
+      }
+    }
+    at_.column += kPieceColumns;
+  }
+
+ private:
+  __device__ __forceinline__ static void hide_past(int columns, Piece<T> (&held)[kPieces]) {
+    const int own = columns - first_column();
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      held[piece] = make_fragment<T, kPieceColumns>([&](int half, int slot) {
+        return piece * kPieceColumns + column_distance(slot) < own ? held[piece](half, slot) : -kInfinity;
+      });
+    }
+  }
+
+  __device__ __forceinline__ static float largest_in_row(const Piece<T> (&held)[kPieces], int half) {
+    uint32_t pair = held[0].pairs[half];
+#pragma unroll
+    for (const Piece<T>& piece : held) {
+#pragma unroll
+      for (int index = half; index < kPieceColumns / kQuad; index += 2) {
+        asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(piece.pairs[index]));
+      }
+    }
+    const float2 both = unpack_pair<T>(pair);
+    return reduce_lanes(fmaxf(fmaxf(both.x, both.y), RunningSum::empty().largest), kQuad, Max{});
+  }
+
+  __device__ __forceinline__ void pick_target(const Piece<T>& logits, int half) const {
+    const int distance = target_[half] - at_.column - first_column();
+    if (static_cast<unsigned>(distance) >= kPieceColumns || !at_.exists(half)) return;
+#pragma unroll
+    for (int slot = 0; slot < kPieceColumns / kQuad; ++slot) {
+      if (distance == column_distance(slot))
+        at_.params.statistics[int64_t{at_.token(half)} * kSoftmaxStatistics + kPicked] = logits(half, slot);
+    }
+  }
+
+  Cursor at_;
+  float inverse_temperature_[2] = {}, largest_[2] = {}, sum_[2] = {};
+  int target_[2] = {};
+};
+
+// Writes the gradient from the statistics. Its logits have the very bits that the scan saw.
+class Differentiator {
+ public:
+  __device__ __forceinline__ explicit Differentiator(const Cursor& cursor) : at_(cursor) {}
+
+  __device__ __forceinline__ void start(int first_token, int column, Piece<T> (&)[kPieces]) {
+    at_.first_token = first_token;
+    at_.column = column;
+  }
+
+  __device__ __forceinline__ void write(const Piece<T>* held, bool /*more*/) {
+    const FusedParams& params = at_.params;
+    Piece<T> gradient;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t token = at_.token(half);
+      const float *statistics = params.statistics + token * kSoftmaxStatistics,
+                  *coefficients = params.coefficients + token * kCoefficients;
+      const float largest = statistics[kLargest], log_sum = statistics[kLogSum], of_target = coefficients[kOfTarget];
+      const float of_softmax = of_target + coefficients[kOfLogsumexp] * (largest + log_sum);
+      const float rate = params.inverse_temperature[token] * kLog2e;
+      const int distance = params.target[token] - params.first_class - at_.column - first_column();
+      const bool ignored = params.ignored[token];
+      const auto entry = [&](int slot) {
+        const float share = fast_exp2(fminf(held[0](half, slot) - largest, 0.f) * rate - log_sum * kLog2e);
+        return of_softmax * share - (distance == column_distance(slot) ? of_target : 0.f);
+      };
+#pragma unroll
+      for (int slot = 0; slot < kPieceColumns / kQuad; slot += 2) {
+        const uint32_t pair = pack_pair<T>(entry(slot), entry(slot + 1));
+        gradient.pairs[slot + half] = ignored ? 0 : pair;
+      }
+    }
+    at_.write(params.gradient, params.classes, gradient);
+    at_.column += kPieceColumns;
+  }
+
+ private:
+  Cursor at_;
+};
+
+template <class Writer>
+__global__ void __launch_bounds__(kThreads, 1)
+    multiply_tiles(const __grid_constant__ FusedParams params, const __grid_constant__ Maps maps) {
+  Shared& shared = dynamic_shared<Shared>();
+  if (threadIdx.x == 0) init_ring(shared.ring, 1);
+  sm90::publish_barriers();
+  sm90::sync_pair();
+
+  const int group = warpgroup_index() - 1, warp = uniform(warp_in_warpgroup());
+  if (group < 0) {
+    sm90::shrink_registers<24>();
+    if (warp == 0) load_tiles(params, maps, shared);
+    sm90::sync_pair();
+  } else {
+    sm90::grow_registers<240>();
+    const int steps = ceil_div(params.features, kStepDepth);
+    Consumer<T, false, false> consumer(shared, shared.ring, group);
+    Writer writer(Cursor{params, shared.staging[group][0][warp]});
+    for_each_tile(params, [&](int token, int column) {
+      token += group * kWarpgroupRows;
+      if (token >= params.tokens) return consumer.skip_tile(steps);
+      consumer.multiply_tile(steps, ceil_div(params.classes - column, kPieceColumns), writer);
+      writer.start(token + warp * kPieceRows, column, consumer.held);
+    });
+    consumer.write_rest(writer);
+    sm90::sync_pair();
+  }
+}
+
+__global__ void __launch_bounds__(kJoinThreads) join_tiles(const FusedParams params) {
+  __shared__ RunningSum of_warps[kJoinThreads / kWarpSize];
+  const int64_t token = blockIdx.x;
+  if (params.ignored[token]) return write_ignored<T>(params, token, kSoftmaxStatistics);
+  float* statistics = params.statistics + token * kSoftmaxStatistics;
+  const float target_logit = statistics[kPicked];
+  const float inverse_temperature = params.inverse_temperature[token], rate = inverse_temperature * kLog2e;
+  const float2* tiles = params.tile_sums + token * tiles_across(params);
+
+  RunningSum all = RunningSum::empty();
+  bool out_of_range = false;
+  for (int tile = threadIdx.x; tile < tiles_across(params); tile += blockDim.x) {
+    all = all.joined({tiles[tile].x, tiles[tile].y}, rate);
+    out_of_range |= origin_for(tiles[tile].x, rate) != 0;
+  }
+  all = reduce_for_all(all, RunningSum::empty(), of_warps,
+                       [&](const RunningSum& a, const RunningSum& b) { return a.joined(b, rate); });
+  const float log_sum = logf(all.sum), picked = (target_logit - all.largest) * inverse_temperature;
+
+  float row_factor = 0;
+  if (params.gradient_classes > 0) {
+    const float* coefficients = params.coefficients + token * kCoefficients;
+    const float of_target = coefficients[kOfTarget];
+    const float of_term = (of_target + coefficients[kOfLogsumexp] * (all.largest + log_sum)) / all.sum;
+    const auto factor_from = [&](float origin) { return of_term * fast_exp2((origin - all.largest) * rate); };
+    // A smaller factor could underflow in its product with the upstream gradient and hidden.
+    constexpr float kLeastFactor = 0x1p-70f;
+    T* row = row_of<T>(params.gradient, token);
+    if (__syncthreads_or(out_of_range || !(fabsf(factor_from(0)) >= kLeastFactor))) {
+      walk_row<4>(
+          {0, params.gradient_classes},
+          [&]<int kSize>(int column, Width<kSize>) { return Run<T, kSize>::load(row + column); },
+          [&](int column, const auto& raw) {
+            const float factor = factor_from(origin_for(tiles[column / kTileColumns].x, rate));
+            auto terms = raw.unpack();
+#pragma unroll
+            for (float& term : terms.values) term *= factor;
+            store_run(row + column, terms);
+          });
+      __syncthreads();
+    } else {
+      row_factor = factor_from(0);
+    }
+    if (const int target = params.target[token]; threadIdx.x == 0 && target < params.gradient_classes) {
+      row[target] = (of_term * fast_exp2(picked * kLog2e) - of_target) / (row_factor == 0 ? 1 : row_factor);
+    }
+  }
+  if (threadIdx.x == 0) *reinterpret_cast<float4*>(statistics) = {all.largest, log_sum, picked, row_factor};
+}
+
+cudaError_t make_map(sm90::HeadMap& map, const Matrix& matrix, int rows, int features) {
+  return sm90::make_head_map(map, {matrix.data, 0, matrix.row_stride, 0}, {rows, 1, features}, {kBlockTokens});
+}
+
+template <class Writer>
+cudaError_t launch_product(const FusedParams& params, cudaStream_t stream) {
+  static_assert(kTileColumns / 2 == kBlockTokens, "one size of box serves both operands");
+  Maps maps;
+  TORCHWELD_TRY(make_map(maps.hidden, params.hidden, params.tokens, params.features));
+  TORCHWELD_TRY(make_map(maps.weight, params.weight, params.classes, params.features));
+  const int pairs = std::min(params.multiprocessors / 2, tiles_across(params) * pairs_down(params));
+  return launch(multiply_tiles<Writer>, {2 * pairs, kThreads, sizeof(Shared), 2}, stream, params, maps);
+}
+
+}  // namespace
+
+cudaError_t launch_fused_scan(const FusedParams& params, cudaStream_t stream) {
+  TORCHWELD_TRY(launch_product<Scanner>(params, stream));
+  return launch(join_tiles, {params.tokens, kJoinThreads}, stream, params);
+}
+
+cudaError_t launch_fused_gradient(const FusedParams& params, cudaStream_t stream) {
+  return launch_product<Differentiator>(params, stream);
+}
+
+}  // namespace torchweld::linear_loss
