@@ -14,6 +14,7 @@ import torchweld
 from benchmarks import row_cases
 from benchmarks.harness import Case, Function, random
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
+from benchmarks.moe import moe
 from torchweld import reference
 
 
@@ -164,6 +165,7 @@ GROUPS = {
         linear_cross_entropy,
         linear_logprobs,
         linear_jsd,
+        moe,
         group_norm,
     )
 } | row_cases.GROUPS

@@ -12,6 +12,7 @@ from torchweld._ops.gated_delta_rule import gated_delta_rule
 from torchweld._ops.group_norm import group_norm
 from torchweld._ops.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from torchweld._ops.mla_decode import mla_decode
+from torchweld._ops.moe import moe
 from torchweld._ops.rope import rope
 from torchweld._ops.rows import dyt, layer_norm, rms_norm, swiglu
 
@@ -33,6 +34,7 @@ __all__ = [
     "linear_logprobs",
     "mla_attention",
     "mla_decode",
+    "moe",
     "neighborhood_attention",
     "nn",
     "reference",

@@ -25,6 +25,7 @@ def _typical_calls(device: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
         "linear_cross_entropy": ("", (rows, rows, target)),
         "linear_logprobs": ("", (rows, rows, target)),
         "linear_jsd": ("", (rows, rows, rows, rows)),
+        "moe": ("", (rows, empty(1, 16, 8), empty(1, 8, 8), target[None], empty(1, 1))),
         "group_norm": ("", (empty(1, 8, 8), 2)),
         "causal_conv1d": ("", (empty(1, 3, 8), empty(8, 4))),
         "rms_norm": ("", (empty(1, 8), 8)),

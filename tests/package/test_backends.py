@@ -27,7 +27,9 @@ ROUTES = {
     "mla_decode": ATTENTION,
     "gated_delta_rule": ATTENTION,
     "cross_entropy": ANY_MODERN_GPU,
-    "linear_loss": ANY_MODERN_GPU,
+    "linear_loss": ANY_MODERN_GPU | {(9, 0): ("sm90", False)},
+    "linear_jsd": ANY_MODERN_GPU,
+    "moe": ATTENTION,
     "group_norm": ANY_MODERN_GPU,
     "causal_conv1d": ANY_MODERN_GPU,
     "rows": ANY_MODERN_GPU,
@@ -45,7 +47,7 @@ def test_each_capability(spec, capability):
     selection = select_backend(
         spec.name, **on_meta(spec.typical(Maker(dtype=torch.bfloat16), 70)), capability=capability
     )
-    assert (selection.name, selection.warning is not None) == ROUTES[spec.sources][capability]
+    assert (selection.name, selection.warning is not None) == ROUTES.get(spec.name, ROUTES[spec.sources])[capability]
     better = spec.kernels[: [*spec.kernels, "aten"].index(selection.name)]
     assert list(selection.rejected) == better
     assert all("compute capability" in reason for reason in selection.rejected.values())

@@ -10,6 +10,7 @@ from tests.registry import (
     group_norm,
     linear_loss,
     mla_decode,
+    moe,
     rope,
     rows,
 )
@@ -25,6 +26,7 @@ SPECS = [
     linear_loss.SPEC,
     linear_loss.LOGPROBS_SPEC,
     linear_loss.JSD_SPEC,
+    moe.SPEC,
     group_norm.SPEC,
     causal_conv1d.SPEC,
     *rows.SPECS,

@@ -31,7 +31,7 @@ struct Run {
   }
 
   __device__ __forceinline__ Floats<kSize> unpack() const {
-    Floats<kSize> floats;
+    Floats<kSize> floats{};
 #pragma unroll
     for (int i = 0; i < kSize; ++i) floats[i] = vectors[i / kPerVector].unpack()[i % kPerVector];
     return floats;

@@ -65,6 +65,14 @@ Refusal causal_conv1d_sm80(const Problem& problem) {
   return unless_up_to_32_bit(problem);
 }
 
+Refusal moe_kernels(const Problem& problem) {
+  if (auto refusal = unless_16_bit(problem)) return refusal;
+  if (problem.experts > 8192) return "it takes up to 8192 experts, not " + std::to_string(problem.experts);
+  if (problem.features % 8 == 0 && problem.intermediate % 8 == 0) return std::nullopt;
+  return "it takes feature and intermediate sizes that are multiples of 8, not " + std::to_string(problem.features) +
+         " and " + std::to_string(problem.intermediate);
+}
+
 Refusal refuse_target(Backend backend, const Target& target) {
   if (!target.capability) return "the tensors are not on an NVIDIA GPU";
   const int capability = *target.capability;
@@ -103,9 +111,8 @@ Backend select_by_name(const OpEntry& entry, const Problem& problem, const Targe
 
 bool leaves_speed_unused(const OpEntry& entry, const Problem& problem, int capability, Backend backend) {
   if (backend == Backend::kAten) return size_of(problem.dtype) <= 2;
-  // mma.sync reaches the full rate of the tensor cores everywhere else. A matrix op with no "sm90" multiplies in
-  // cuBLAS.
-  const bool uses_mma = !entry.autocast_operands.empty() && entry.kernels.front().backend == Backend::kSm90;
+  // mma.sync reaches the full rate of the tensor cores everywhere else.
+  const bool uses_mma = !entry.autocast_operands.empty() && !entry.sm80_calls_cublas;
   return backend == Backend::kSm80 && uses_mma && (capability / 10 == 9 || capability / 10 == 10);
 }
 
@@ -149,17 +156,25 @@ const std::vector<OpEntry>& op_table() {
        .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
        .alternative = "torch.nn.functional.cross_entropy"},
       {.name = "linear_cross_entropy",
-       .kernels = {{Backend::kSm80, unless_16_bit}},
+       .kernels = {{Backend::kSm90, unless_16_bit}, {Backend::kSm80, unless_16_bit}},
        .alternative = "torch.compile of the plain formula",
-       .autocast_operands = {"hidden", "weight", "bias"}},
+       .autocast_operands = {"hidden", "weight", "bias"},
+       .sm80_calls_cublas = true},
       {.name = "linear_logprobs",
-       .kernels = {{Backend::kSm80, unless_16_bit}},
+       .kernels = {{Backend::kSm90, unless_16_bit}, {Backend::kSm80, unless_16_bit}},
        .alternative = "torch.compile of the plain formula",
-       .autocast_operands = {"hidden", "weight", "bias"}},
+       .autocast_operands = {"hidden", "weight", "bias"},
+       .sm80_calls_cublas = true},
       {.name = "linear_jsd",
        .kernels = {{Backend::kSm80, unless_16_bit}},
        .alternative = "torch.compile of the plain formula",
-       .autocast_operands = {"hidden", "weight", "teacher_hidden", "teacher_weight"}},
+       .autocast_operands = {"hidden", "weight", "teacher_hidden", "teacher_weight"},
+       .sm80_calls_cublas = true},
+      {.name = "moe",
+       .kernels = {{Backend::kSm90, moe_kernels}, {Backend::kSm80, moe_kernels}},
+       .alternative = "torch.nn.functional.grouped_mm",
+       .autocast_operands = {"hidden", "gate_up_weight", "down_weight"},
+       .autocast_states = {"expert_weight"}},
       {.name = "group_norm",
        .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
        .alternative = "torch.nn.functional.group_norm"},

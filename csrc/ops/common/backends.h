@@ -23,6 +23,7 @@ struct Problem {
   int64_t taps = 0;
   int64_t longest_axis = 0;  // of those that the op's kernels count in 32 bits
   bool positive_scale = true;
+  int64_t features = 0, intermediate = 0, experts = 0;
 };
 
 struct Target {
@@ -52,6 +53,7 @@ struct OpEntry {
   std::string_view alternative;                     // what is faster where "auto" warns
   std::vector<std::string_view> autocast_operands;  // arguments that autocast casts down
   std::vector<std::string_view> autocast_states;    // arguments that autocast casts to float32
+  bool sm80_calls_cublas = false;
 };
 
 TORCHWELD_EXPORT const std::vector<OpEntry>& op_table();

@@ -10,6 +10,7 @@ from torchweld.reference._gated_delta_rule import chunked_gated_delta_rule, gate
 from torchweld.reference._group_norm import group_norm
 from torchweld.reference._linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from torchweld.reference._mla_decode import mla_decode
+from torchweld.reference._moe import moe
 from torchweld.reference._rope import rope
 from torchweld.reference._rows import dyt, layer_norm, rms_norm, swiglu
 
@@ -27,6 +28,7 @@ __all__ = [
     "linear_logprobs",
     "mla_attention",
     "mla_decode",
+    "moe",
     "neighborhood_attention",
     "rms_norm",
     "rope",

@@ -1,5 +1,6 @@
 """Stands in for ``liger_kernel.transformers`` and its ``functional``."""
 
+from torchweld.compat.liger._experts import LigerExperts
 from torchweld.compat.liger._losses import (
     CrossEntropyOutput,
     LigerCrossEntropyLoss,
@@ -13,6 +14,7 @@ from torchweld.compat.liger._losses import (
 __all__ = [
     "CrossEntropyOutput",
     "LigerCrossEntropyLoss",
+    "LigerExperts",
     "LigerFusedLinearCrossEntropyLoss",
     "LigerFusedLinearJSD",
     "liger_cross_entropy",

@@ -1,0 +1,131 @@
+// What becomes of a product's sums, on every GPU. A warp takes them a piece at a time, already rounded.
+#pragma once
+
+#include "kernels/common/activation.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/staging.cuh"
+#include "kernels/moe/params.h"
+
+namespace torchweld::moe {
+
+static_assert(kSlab == kPieceColumns);
+
+// A column of the activation needs a gate and an up, so its product takes their slabs in turn.
+template <Product kProduct>
+constexpr int kPiecesInSlab = kProduct == Product::kActivation ? 2 : 1;
+
+// Where a piece belongs. Only its first `rows` exist, if any.
+struct Place {
+  int expert, row, rows, column;
+
+  // A matrix of two halves has the gate's columns and then the up's.
+  __device__ __forceinline__ Window in(const Matrix& matrix, int half = 0, int halves = 1) const {
+    const int columns = matrix.columns / halves;
+    return {matrix.data + expert * matrix.expert_stride + int64_t{row} * matrix.row_stride + (half * columns + column),
+            matrix.row_stride, rows, columns - column};
+  }
+};
+
+template <class T, Product kProduct>
+class Epilogue {
+ public:
+  __device__ __forceinline__ Epilogue(const ProductParams& params, Staging& first, Staging& second)
+      : params_(params), first_(first), second_(second) {}
+
+  // Starts to fetch what `write` will need at `place`.
+  __device__ __forceinline__ void prepare(const Place& place) {
+    if constexpr (kProduct == Product::kGradPreactivation) {
+      __syncwarp();
+      place.in(params_.preactivation, 0, 2).fetch(first_);
+      place.in(params_.preactivation, 1, 2).fetch(second_);
+      commit_copies();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        weights_[half] = 0;
+        if (row_in_warp(half) < place.rows)
+          weights_[half] = params_.routing.weight_of_row[place.row + row_in_warp(half)];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write(const Place& place, Piece<T>* pieces) const {
+    if constexpr (kProduct == Product::kActivation) {
+      activate_and_write(place, pieces[0], pieces[1]);
+    } else if constexpr (kProduct == Product::kGradPreactivation) {
+      differentiate_and_write(place, pieces[0]);
+    } else {
+      place.in(params_.result).write(pieces[0], first_);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void write_halves(const Matrix& matrix, const Place& place) const {
+    __syncwarp();
+    place.in(matrix, 0, 2).write(first_);
+    place.in(matrix, 1, 2).write(second_);
+  }
+
+  __device__ __forceinline__ void activate_and_write(const Place& place, const Piece<T>& gate,
+                                                     const Piece<T>& up) const {
+    if (params_.preactivation.data) {
+      __syncwarp();
+      store_fragment(gate, first_, 0);
+      store_fragment(up, second_, 0);
+      write_halves(params_.preactivation, place);
+    }
+    const Piece<T> activation = make_fragment<T, kSlab>(
+        [&](int half, int slot) { return activate<T, Activation::kSilu>(gate(half, slot)) * up(half, slot); });
+    place.in(params_.result).write(activation, first_);
+  }
+
+  // The staged gate and up become their gradients, and `piece`, the activation's, becomes the weighted activation.
+  __device__ __forceinline__ void differentiate_and_write(const Place& place, Piece<T>& piece) const {
+    wait_for_copies<0>();
+    __syncwarp();
+    const uint32_t corner = Staging::offset(row_in_warp(0), 0) + 2 * first_column();
+    float grad_weights[2] = {};
+#pragma unroll
+    for (int index = 0; index < kSlab / kQuad; ++index) {
+      const int half = index % 2;
+      const uint32_t word = Staging::moved(corner, 8 * half, index / 2 * 8) / 4;
+      uint32_t &gate_pair = reinterpret_cast<uint32_t*>(&first_)[word],
+               &up_pair = reinterpret_cast<uint32_t*>(&second_)[word];
+      const auto differentiate = [&](float gate, float up, float gradient) {
+        const float open = sigmoid<T>(gate), silu = gate * open, weighted = weights_[half] * gradient;
+        grad_weights[half] += gradient * (silu * up);
+        return float3{weighted * up * (open + silu * (1 - open)), weighted * silu, weights_[half] * (silu * up)};
+      };
+      const float2 gate = unpack_pair<T>(gate_pair), up = unpack_pair<T>(up_pair);
+      const float2 gradient = unpack_pair<T>(piece.pairs[index]);
+      const float3 low = differentiate(gate.x, up.x, gradient.x), high = differentiate(gate.y, up.y, gradient.y);
+      gate_pair = pack_pair<T>(low.x, high.x);
+      up_pair = pack_pair<T>(low.y, high.y);
+      piece.pairs[index] = pack_pair<T>(low.z, high.z);
+    }
+    write_halves(params_.result, place);
+    if (params_.weighted_activation.data) place.in(params_.weighted_activation).write(piece, first_);
+    if (!params_.grad_weight_parts) return;
+    float* parts = params_.grad_weight_parts + int64_t{place.column / kSlab} * params_.routing.slots() + place.row;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = reduce_lanes(grad_weights[half], kQuad);
+      if (first_column() == 0 && row_in_warp(half) < place.rows) parts[row_in_warp(half)] = sum;
+    }
+  }
+
+  const ProductParams& params_;
+  Staging &first_, &second_;
+  float weights_[2] = {};
+};
+
+// Calls `launcher.operator()<T, kProduct>()`.
+template <int kIndex = 0, class Launcher>
+cudaError_t with_variant(const ProductParams& params, const Launcher& launcher) {
+  constexpr auto kProduct = static_cast<Product>(kIndex);
+  if constexpr (kIndex + 1 < kProducts) {
+    if (params.product != kProduct) return with_variant<kIndex + 1>(params, launcher);
+  }
+  return with_16_bit_type(params.dtype, [&]<class T>() { return launcher.template operator()<T, kProduct>(); });
+}
+
+}  // namespace torchweld::moe

@@ -1,0 +1,119 @@
+// moe on CUDA tensors: routing, and the order of the launches.
+#include "ops/common/cuda.h"
+#include "kernels/moe/params.h"
+#include "ops/moe/shapes.h"
+
+namespace torchweld::moe {
+namespace {
+
+// `tensor` itself if it can be described as a Matrix, and a copy otherwise.
+Tensor with_aligned_rows(const Tensor& tensor) {
+  constexpr int64_t kLongestRowStride = int64_t{1} << 29;
+  const auto steps_well = [&](int axis) { return tensor.stride(axis) > 0 && tensor.stride(axis) % 8 == 0; };
+  const bool readable = is_aligned(tensor) && tensor.stride(-1) == 1 && steps_well(0) && steps_well(-2) &&
+                        tensor.stride(-2) <= kLongestRowStride;
+  return readable ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+Matrix matrix_of(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return {};
+  return {static_cast<uint16_t*>(tensor.data_ptr()), static_cast<int>(tensor.size(-2)),
+          static_cast<int>(tensor.size(-1)), static_cast<int>(tensor.stride(-2)),
+          tensor.dim() == 3 ? tensor.stride(0) : 0};
+}
+
+// One direction of a call. Backward sorts again, which costs too little to be worth saving.
+class Pass {
+ public:
+  Pass(const Call& call, const CudaScope& cuda, Backend backend) : call_(call), cuda_(cuda), backend_(backend) {
+    std::tie(routing_, memory_) = plan_in_workspace(
+        call.hidden, [&](Arena& arena) { return plan_routing(call.tokens(), call.choices(), call.experts(), arena); });
+    const Tensor index = call.expert_index.contiguous(), weight = call.expert_weight.contiguous();
+    cuda.launch(launch_sort, {routing_, any_indices(index), any_floats(weight)});
+  }
+
+  const Routing& routing() const { return routing_; }
+
+  Tensor empty_rows(int64_t columns) const { return at::empty({call_.slots(), columns}, call_.hidden.options()); }
+
+  void multiply(Product product, const Tensor& left, const Tensor& right, const Tensor& result,
+                const Extra& extra = {}) const {
+    const Tensor aligned_left = with_aligned_rows(left), aligned_right = with_aligned_rows(right);
+    cuda_.launch(backend_ == Backend::kSm90 ? TORCHWELD_SM90(launch_product_sm90) : launch_product_sm80,
+                 {extra, product, dtype_of(left), routing_, cuda_.gpu().multiprocessors, matrix_of(aligned_left),
+                  matrix_of(aligned_right), matrix_of(result)});
+  }
+
+  // Writes each token's sum of the rows of a product.
+  void multiply_and_combine(Product product, const Tensor& left, const Tensor& weight, const Tensor& result) const {
+    const Tensor rows = empty_rows(call_.features());
+    multiply(product, left, weight, rows);
+    cuda_.launch(launch_combine, {dtype_of(rows), routing_, matrix_of(rows), matrix_of(result),
+                                  /*weighted=*/product == Product::kOutput});
+  }
+
+ private:
+  const Call& call_;
+  const CudaScope& cuda_;
+  Backend backend_;
+  Routing routing_{};
+  Tensor memory_;
+};
+
+bool has_no_products(const Call& call) { return call.slots() == 0 || call.down_weight.numel() == 0; }
+
+Results cuda_forward(const Call& call) {
+  const CudaScope cuda(call.hidden);
+  const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || has_no_products(call)) return aten_forward(call);
+
+  const auto [out, preactivation] = call.allocate();
+  const Pass pass(call, cuda, backend);
+  const Tensor activation = pass.empty_rows(call.intermediate());
+  cuda.launch(launch_clear, {pass.routing(), matrix_of(preactivation)});
+  pass.multiply(Product::kActivation, call.hidden, call.gate_up_weight, activation, {matrix_of(preactivation)});
+  pass.multiply_and_combine(Product::kOutput, activation, call.down_weight, out);
+  return {out, preactivation};
+}
+
+// Each gradient is allocated only once the temporaries before it are free.
+Gradients cuda_backward(const BackwardCall& backward) {
+  const Call& call = backward.forward;
+  const CudaScope cuda(call.hidden);
+  const Backend backend = route_quietly(call.problem(), cuda.gpu().capability, call.backend);
+  if (backend == Backend::kAten || has_no_products(call)) return aten_backward(backward);
+
+  const Pass pass(call, cuda, backend);
+  const Tensor grad_out = with_aligned_rows(backward.grad_out),
+               preactivation = with_aligned_rows(backward.preactivation);
+  const Tensor grad_preactivation = pass.empty_rows(2 * call.intermediate());
+  Tensor weighted_activation = pass.empty_rows(call.wants(kDown) ? call.intermediate() : 0);
+  const Tensor grad_expert_weight = call.allocate_gradient(kExpertWeight);
+  {
+    const int slabs = call.wants(kExpertWeight) ? ceil_div(call.intermediate(), kSlab) : 0;
+    const Tensor parts = at::empty({slabs, call.slots()}, call.hidden.options().dtype(at::kFloat));
+    pass.multiply(Product::kGradPreactivation, grad_out, call.down_weight, grad_preactivation,
+                  {matrix_of(preactivation), matrix_of(weighted_activation), floats_or_null(parts)});
+    if (slabs > 0)
+      cuda.launch(launch_grad_weight, {pass.routing(), floats_or_null(parts), slabs, any_floats(grad_expert_weight)});
+  }
+
+  const Tensor grad_hidden = call.allocate_gradient(kHidden);
+  if (call.wants(kHidden))
+    pass.multiply_and_combine(Product::kGradInput, grad_preactivation, call.gate_up_weight, grad_hidden);
+  const Tensor grad_down = call.allocate_gradient(kDown);
+  if (call.wants(kDown)) pass.multiply(Product::kGradDown, grad_out, weighted_activation, grad_down);
+  weighted_activation.reset();
+  const Tensor grad_gate_up = call.allocate_gradient(kGateUp);
+  if (call.wants(kGateUp)) pass.multiply(Product::kGradGateUp, call.hidden, grad_preactivation, grad_gate_up);
+  return {grad_hidden, grad_gate_up, grad_down, grad_expert_weight};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  Forward::implement<cuda_forward>(library, "_moe_fwd");
+  Backward::implement<cuda_backward>(library, "_moe_bwd");
+}
+
+}  // namespace torchweld::moe
