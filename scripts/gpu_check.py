@@ -36,9 +36,11 @@ QUICK = Stage("tests", "gpu and not full")
 FULL = [
     QUICK,
     Stage("full", "gpu and full"),
-    *(Stage(tool, "gpu and sanitize", tool) for tool in ("racecheck", "memcheck", "synccheck")),
+    # cuBLAS's Hopper kernels fault under racecheck, even in a bare `torch.addmm`.
+    Stage("racecheck", "gpu and sanitize", "racecheck", not_for=("linear_loss",)),
+    *(Stage(tool, "gpu and sanitize", tool) for tool in ("memcheck", "synccheck")),
     # initcheck does not see what TMA stores. The test that fills fresh memory with NaN covers such ops.
-    Stage("initcheck", "gpu and sanitize", "initcheck", not_for=("gated_delta_rule",)),
+    Stage("initcheck", "gpu and sanitize", "initcheck", not_for=("gated_delta_rule", "linear_loss")),
 ]
 
 

@@ -16,7 +16,7 @@ constexpr int kBandRows = 2 * kTileRows;
 constexpr int kProducts = 6;
 
 // Consecutive rows of one expert.
-struct alignas(16) Run {
+struct Run {
   int expert, first, rows;
 };
 
