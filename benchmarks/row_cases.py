@@ -101,4 +101,47 @@ def _shifted_sums(x: Tensor, weight: Tensor) -> Tensor:
     return reference.causal_conv1d(x, weight, activation="silu")[0]
 
 
-GROUPS = {group.__name__: group for group in (rms_norm, layer_norm, dyt, swiglu, rope, causal_conv1d)}
+def _embedding_inputs(tokens: int, rows: int, width: int, frequent_share: float) -> tuple[Tensor, ...]:
+    ids = torch.randint(rows, (tokens,), device="cuda")
+    return ids.masked_fill_(torch.rand(tokens, device="cuda") < frequent_share, rows - 1), random(rows, width)
+
+
+def embedding() -> Iterator[Case]:
+    tokens, rows, width = 16384, 129280, 7168
+    for frequent_share, note in [(0.0, ""), (0.5, ", half of them one id")]:
+        yield Case(
+            name=f"{tokens} of {rows}x{width}{note}",
+            make_inputs=partial(_embedding_inputs, tokens, rows, width, frequent_share),
+            contenders={
+                "torchweld": torchweld.embedding,
+                "eager": F.embedding,
+                "Liger": lambda ids, weight: importlib.import_module(
+                    "liger_kernel.ops.experimental.embedding"
+                ).LigerEmbeddingFunction.apply(weight, ids),
+            },
+            oracle=F.embedding,
+            bytes=(2 * 2 * tokens * width, 2 * (3 * tokens + rows) * width),
+        )
+
+
+def attention_residual() -> Iterator[Case]:
+    layers, tokens, width = 8, 8192, 4096
+    layer_bytes = 2 * tokens * width
+    yield Case(
+        name=f"{layers}x{tokens}x{width}",
+        make_inputs=lambda: (random(layers, tokens, width), random(width) / width**0.5, random(width)),
+        contenders={
+            "torchweld": torchweld.attention_residual,
+            "eager": reference.attention_residual,
+            "torch.compile": torch.compile(reference.attention_residual, dynamic=False),
+            **_liger("LigerAttnResFunction", 1e-6),
+        },
+        oracle=reference.attention_residual,
+        bytes=((layers + 1) * layer_bytes, (3 * layers + 2) * layer_bytes),
+    )
+
+
+GROUPS = {
+    group.__name__: group
+    for group in (rms_norm, layer_norm, dyt, swiglu, rope, causal_conv1d, embedding, attention_residual)
+}

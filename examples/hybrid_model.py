@@ -1,4 +1,4 @@
-"""A small byte-level language model: Gated DeltaNet layers with one attention layer in every four.
+"""A small byte-level language model: Gated DeltaNet layers with one latent attention layer in every four.
 
 It is built from `Parts`, so that the same weights can run on torchweld or on plain PyTorch.
 """
@@ -6,13 +6,13 @@ It is built from `Parts`, so that the same weights can run on torchweld or on pl
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 import torchweld
 
 BYTES = 256
-DELTA_HEAD = 128
-KEY_DIM, VALUE_DIM = 192, 128
+HEAD, ROTATED = 128, 64
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,16 @@ class Parts:
     """torchweld's, or stand-ins with their signatures."""
 
     GatedDeltaNet: Callable[..., nn.Module] = torchweld.nn.GatedDeltaNet
+    MultiLatentAttention: Callable[..., nn.Module] = torchweld.nn.MultiLatentAttention
+    Embedding: Callable[..., nn.Module] = torchweld.nn.Embedding
     RMSNorm: Callable[..., nn.Module] = torchweld.nn.RMSNorm
-    attention: Callable[..., Tensor] = torchweld.attention
     cross_entropy: Callable[..., Tensor] = torchweld.cross_entropy
 
 
 class DeltaMixer(nn.Module):
     def __init__(self, width: int, parts: Parts) -> None:
         super().__init__()
-        self.layer = parts.GatedDeltaNet(width, width // DELTA_HEAD, width // DELTA_HEAD, DELTA_HEAD, DELTA_HEAD)
+        self.layer = parts.GatedDeltaNet(width, width // HEAD, width // HEAD, HEAD, HEAD)
 
     def forward(self, x: Tensor) -> Tensor:
         out, _ = self.layer(x)
@@ -36,17 +37,14 @@ class DeltaMixer(nn.Module):
 
 
 class AttentionMixer(nn.Module):
-    """It needs no position encoding: the layers below supply the order."""
-
     def __init__(self, width: int, parts: Parts) -> None:
         super().__init__()
-        self.attention, self.heads = parts.attention, width // VALUE_DIM
-        self.qkv = nn.Linear(width, self.heads * (2 * KEY_DIM + VALUE_DIM), bias=False)
-        self.output = nn.Linear(width, width, bias=False)
+        self.layer = parts.MultiLatentAttention(width, width // HEAD, kv_lora_rank=width // 2, qk_rope_head_dim=ROTATED)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (self.heads, -1)).split([KEY_DIM, KEY_DIM, VALUE_DIM], -1)
-        return self.output(self.attention(q, k, v, causal=True).flatten(2))
+        frequencies = 10000 ** (torch.arange(0, ROTATED, 2, device=x.device) / -ROTATED)
+        phases = torch.arange(x.shape[1], device=x.device)[:, None] * frequencies
+        return self.layer(x, phases.cos(), phases.sin())
 
 
 class Block(nn.Module):
@@ -69,7 +67,7 @@ class HybridModel(nn.Module):
     def __init__(self, width: int, layers: int, parts: Parts) -> None:
         super().__init__()
         self.cross_entropy = parts.cross_entropy
-        self.embed = nn.Embedding(BYTES, width)
+        self.embed = parts.Embedding(BYTES, width)
         mixers = (AttentionMixer if layer % 4 == 3 or layer == layers - 1 else DeltaMixer for layer in range(layers))
         self.blocks = nn.Sequential(*(Block(width, mixer(width, parts), parts) for mixer in mixers))
         self.head = nn.Sequential(parts.RMSNorm(width, eps=1e-6), nn.Linear(width, BYTES))

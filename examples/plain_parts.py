@@ -26,13 +26,25 @@ class GatedDeltaNet(torchweld.nn.GatedDeltaNet):
         return self.out_proj(normed.flatten(2) * F.silu(self.in_proj_z(hidden_states))), None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
+class MultiLatentAttention(torchweld.nn.MultiLatentAttention):
+    """Likewise, without the queries' bottleneck."""
+
+    def forward(self, hidden_states: Tensor, cos: Tensor, sin: Tensor, **unused: Any) -> Tensor:
+        def split_heads(projected: Tensor) -> tuple[Tensor, ...]:
+            return projected.unflatten(2, (self.num_heads, -1)).tensor_split([self.qk_nope_head_dim], 3)
+
+        q_nope, q_rope = split_heads(self.q_proj(hidden_states))
+        latent, k_rope = self.kv_a_proj_with_mqa(hidden_states).tensor_split([self.kv_lora_rank], 2)
+        norm = self.kv_a_layernorm
+        k_nope, v = split_heads(self.kv_b_proj(F.rms_norm(latent, norm.weight.shape, norm.weight.to(latent), norm.eps)))
+        q_rope, k_rope = (reference.rope(x, cos, sin, interleaved=True) for x in (q_rope, k_rope.unsqueeze(2)))
+        q, k = torch.cat([q_nope, q_rope], 3), torch.cat([k_nope, k_rope.expand_as(q_rope)], 3)
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True)
+        return self.o_proj(out.transpose(1, 2).flatten(2))
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), target.flatten())
 
 
-PLAIN_PARTS = Parts(GatedDeltaNet, torch.nn.RMSNorm, attention, cross_entropy)
+PLAIN_PARTS = Parts(GatedDeltaNet, MultiLatentAttention, torch.nn.Embedding, torch.nn.RMSNorm, cross_entropy)

@@ -6,8 +6,10 @@ from torchweld import _library  # noqa: F401  (registers torch.ops.torchweld, so
 from torchweld import distributed, nn, reference
 from torchweld._backends import BackendWarning, Selection, select_backend
 from torchweld._ops.attention import attention, mla_attention, neighborhood_attention
+from torchweld._ops.attention_residual import attention_residual
 from torchweld._ops.causal_conv1d import causal_conv1d
 from torchweld._ops.cross_entropy import cross_entropy
+from torchweld._ops.embedding import embedding
 from torchweld._ops.gated_delta_rule import gated_delta_rule
 from torchweld._ops.group_norm import group_norm
 from torchweld._ops.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
@@ -22,10 +24,12 @@ __all__ = [
     "BackendWarning",
     "Selection",
     "attention",
+    "attention_residual",
     "causal_conv1d",
     "cross_entropy",
     "distributed",
     "dyt",
+    "embedding",
     "gated_delta_rule",
     "group_norm",
     "layer_norm",

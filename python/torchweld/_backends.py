@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -60,8 +61,16 @@ def _is_capability(value: object) -> bool:
     return False
 
 
+def _spread(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in arguments.items():
+        if isinstance(value, (list, tuple)):
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
+        else:
+            yield name, value
+
+
 def _common_device(op: str, arguments: dict[str, Any]) -> torch.device:
-    devices = {name: value.device for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    devices = {name: value.device for name, value in _spread(arguments) if isinstance(value, torch.Tensor)}
     if len(set(devices.values())) > 1:
         places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
         raise ValueError(f"{op}: the tensors must be on one device, but {places}")
@@ -70,6 +79,8 @@ def _common_device(op: str, arguments: dict[str, Any]) -> torch.device:
 
 def _as_dispatched(entry: _C.OpEntry, name: str, value: Any, device_type: str) -> Any:
     """A meta twin of a tensor, with the dtype that autocast, which skips meta tensors, would give it."""
+    if isinstance(value, (list, tuple)):
+        return [_as_dispatched(entry, name, item, device_type) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     dtype = value.dtype

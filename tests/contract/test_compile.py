@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests.registry import each_differentiable_op, each_op_and_target
 from tests.support.recording import private_calls
@@ -21,7 +22,7 @@ def test_opcheck(spec, target):
     torch.library.opcheck(getattr(torch.ops.torchweld, spec.name).default, (), with_leaves(spec, arguments)[0])
     torch.library.opcheck(forward, forward_arguments)
     for backward, given in backwards:
-        torch.library.opcheck(backward, [value.detach() if torch.is_tensor(value) else value for value in given])
+        torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.Tensor.detach, given))
 
 
 @each_op_and_target(choose=main_targets)

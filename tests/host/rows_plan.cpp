@@ -4,22 +4,27 @@
 #include "check.h"
 #include "kernels/rows/plan.h"
 
+using namespace torchweld;
 using namespace torchweld::rows;
 
 namespace {
 
-void check_limits(const Variant& variant, const Plan& plan, int width, bool has_clusters) {
+void check_limits(const Variant& variant, const RowPlan& plan, int width, int largest_cluster) {
   check(plan.threads() % 32 == 0 && plan.threads() <= variant.resident_threads(), "blocks are whole warps that fit");
   check(plan.team % 32 == 0 || 32 % plan.team == 0, "a team is whole warps, or divides one");
-  check(variant.depth() > 0 && plan.shared_bytes(variant) <= (has_clusters ? 227 : 99) * 1024, "the ring fits the GPU");
+  check(variant.depth() > 0 &&
+            plan.shared_bytes(variant.ring_bytes_per_thread()) <= (largest_cluster > 1 ? 227 : 99) * 1024,
+        "the ring fits the GPU");
+  check(plan.team / 32 * variant.sums() <= kBlockSlots, "each sum has a slot");
+  check(plan.team <= 32 || plan.teams <= 4, "each team has a barrier");
   check(plan.slices * plan.slice_width() >= width, "the slices cover a row");
   check((plan.slices - 1) * plan.slice_width() < width, "no slice is empty");
   check((plan.meeting != Meeting::kNowhere) == (plan.slices > 1 && variant.rounds() > 0), "slices meet if they must");
   if (plan.meeting != Meeting::kNowhere) check(plan.teams == 1 && plan.team > 32, "a team that meets is a block");
-  if (plan.meeting == Meeting::kCluster) check(has_clusters && plan.slices <= kLargestCluster, "the cluster exists");
+  if (plan.meeting == Meeting::kCluster) check(plan.slices <= largest_cluster, "the cluster exists");
 }
 
-void check_rows(const Plan& plan, int rows) {
+void check_rows(const RowPlan& plan, int rows) {
   std::vector<int> visits(rows);
   for (int run = 0; run < plan.runs; ++run) {
     for (int turn = 0; turn < plan.turns(run, rows); ++turn) {
@@ -32,12 +37,12 @@ void check_rows(const Plan& plan, int rows) {
 }
 
 void check_variant(const Variant& variant) {
-  for (const bool has_clusters : {false, true}) {
+  for (const int largest_cluster : {1, 8, 16}) {
     const auto plan_for = [&](int rows, int width) {
-      return plan_launch(variant, rows, width, 132, [=] { return has_clusters; });
+      return plan_launch(variant, rows, width, 132, [=] { return largest_cluster; });
     };
     for (int width = 1; width < 140000; width += width < 2000 ? 1 : 15) {
-      check_limits(variant, plan_for(1000, width), width, has_clusters);
+      check_limits(variant, plan_for(1000, width), width, largest_cluster);
     }
     for (const int width : {1, 100, 600, 4096, 20000, 1 << 29}) {
       for (const int rows : {1, 255, 257, 70001}) check_rows(plan_for(rows, width), rows);

@@ -34,6 +34,8 @@ ROUTES = {
     "causal_conv1d": ANY_MODERN_GPU,
     "rows": ANY_MODERN_GPU,
     "rope": ANY_MODERN_GPU,
+    "embedding": ANY_MODERN_GPU,
+    "attention_residual": ANY_MODERN_GPU,
 }
 
 

@@ -16,7 +16,7 @@ def test_both_models_learn_alike():
     ours, plain = (train.train(label, text, settings) for label in ("torchweld", "PyTorch"))
     assert ours.loss == pytest.approx(plain.loss, rel=0.02)
     assert ours.loss < train.byte_entropy(text)
-    ops = ["rms_norm", "causal_conv1d", "gated_delta_rule", "attention", "cross_entropy"]
+    ops = ["embedding", "rms_norm", "causal_conv1d", "gated_delta_rule", "rope", "mla_attention", "cross_entropy"]
     assert (ours.backends, plain.backends) == (dict.fromkeys(ops, "aten"), {})
 
 

@@ -4,8 +4,10 @@ import pytest
 
 from tests.registry import (
     attention,
+    attention_residual,
     causal_conv1d,
     cross_entropy,
+    embedding,
     gated_delta_rule,
     group_norm,
     linear_loss,
@@ -31,6 +33,8 @@ SPECS = [
     causal_conv1d.SPEC,
     *rows.SPECS,
     rope.SPEC,
+    embedding.SPEC,
+    attention_residual.SPEC,
 ]
 
 each_op = pytest.mark.parametrize("spec", SPECS, ids=str)

@@ -13,7 +13,7 @@ def call(make, shape, angles=None, batched=False, wide=False, **options):
 
 def draw(make):
     random = make.random
-    step = random.choice([1, 8])
+    step = random.choice([1, 2, 4, 8])
     features = step * random.randint(2, 40)
     return call(
         make,
@@ -29,6 +29,8 @@ CALLS = {
     "whole": {"shape": (2, 33, 5, 128)},
     "partial": {"shape": (2, 33, 8, 72), "angles": 16, "wide": True},
     "batched": {"shape": (3, 7, 1, 64), "batched": True},
+    "half-aligned": {"shape": (2, 7, 5, 72)},
+    "half-aligned-wide": {"shape": (2, 7, 5, 76), "angles": 20, "wide": True},
     "odd": {"shape": (2, 7, 3, 13), "angles": 5, "batched": True},
     "no-angles": {"shape": (2, 7, 3, 8), "angles": 0},
     "no-batch": {"shape": (0, 7, 3, 8)},

@@ -65,6 +65,13 @@ def with_outliers(make, call):
     return arguments
 
 
+def with_some_rows_shifted(make, width):
+    """Those rows take a second round of sums, and their neighbours do not."""
+    arguments = layer_call(make, (11, width))
+    arguments["input"][::3] += 50
+    return arguments
+
+
 def sliced_heads(make):
     q, _, gate = make.normal(2, 19, 3 * 256).unflatten(-1, (3, 4, 64)).unbind(2)
     return rms_call(make, q.shape) | {"input": q, "gate": gate}
@@ -166,6 +173,7 @@ LAYER_SPEC = OpSpec(
         "no-parameters": partial(layer_call, shape=(9, 40), parameters=[]),
         "float32-parameters": partial(layer_call, shape=(9, 40), wide=True, eps=0.0),
         "shifted": partial(layer_call, shape=(9, 1000), shift=1000.0),
+        **{f"some-shifted-{width}": partial(with_some_rows_shifted, width=width) for width in (24, 520, 20001)},
         "outliers": partial(with_outliers, call=layer_call),
     },
     draw=draw_layer,
@@ -190,7 +198,7 @@ DYT_SPEC = OpSpec(
         (lambda call: {"weight": call["weight"][1:]}, ValueError, r"weight must have shape \[width\] = \[72\]"),
     ],
     limits=LIMITS,
-    may_cancel=frozenset(["dalpha"]),
+    scalar_sums=frozenset(["dalpha"]),
 )
 
 SWIGLU_SPEC = OpSpec(

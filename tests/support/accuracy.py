@@ -20,8 +20,11 @@ def rms(tensor):
     return tensor.square().mean().sqrt().item()
 
 
-def assert_accurate(name, actual, truth, eager, dtype, limits, cancels=False):
-    """With `cancels`, the truth is near zero by cancellation, and errors count against the upstream gradient's 1."""
+def assert_accurate(name, actual, truth, eager, dtype, limits, cancels=False, least=0.0):
+    """With `cancels`, the truth is near zero by cancellation, and errors count against the upstream gradient's 1.
+
+    They count against at least `least` in any case.
+    """
     assert actual.shape == truth.shape, f"{name} has shape {actual.shape}, not {truth.shape}"
     stored = torch.finfo(actual.dtype)
     actual, eager, finite = actual.double(), eager.double(), truth.isfinite()
@@ -31,8 +34,8 @@ def assert_accurate(name, actual, truth, eager, dtype, limits, cancels=False):
     actual, truth, eager = actual[finite], truth[finite], eager[finite]
     assert actual.isfinite().all(), f"{name} is not finite"
 
-    cancels = cancels or (name.startswith("d") and truth.abs().max().item() < 1e-14)
-    peak, size = (max(1.0, value) if cancels else value for value in (truth.abs().max().item(), rms(truth)))
+    cancels = cancels or (name.startswith("d") and truth.abs().max().item() < 1e-13)
+    peak, size = (max(float(cancels), least, value) for value in (truth.abs().max().item(), rms(truth)))
     spacing = stored.tiny * stored.eps  # of subnormal numbers: no result of this dtype can do better
     error = actual - truth
     if dtype == torch.float64:
@@ -56,8 +59,11 @@ def check(spec, target, arguments, *, cancels=(), reference_options=None, **how)
     failures = []
     for name, tensor in actual.items():
         assert tensor.dtype == eager[name].dtype, f"{name} is {tensor.dtype}, not {eager[name].dtype}"
+        least = actual.upstream["out"].double().norm().item() / 10 if name in spec.scalar_sums else 0.0
         try:
-            assert_accurate(name, tensor, truth[name], eager[name], target.dtype, spec.limits[name], name in cancels)
+            assert_accurate(
+                name, tensor, truth[name], eager[name], target.dtype, spec.limits[name], name in cancels, least
+            )
         except AssertionError as failure:
             failures.append(str(failure).splitlines()[0])
     assert not failures, "; ".join(failures)

@@ -64,6 +64,8 @@ class OpSpec:
     """Floating arguments and results that have no gradient."""
     may_cancel: frozenset[str] = frozenset()
     """Gradients of a few numbers, each a sum of many signed terms, which a random call can bring near zero."""
+    scalar_sums: frozenset[str] = frozenset()
+    """Gradients of one number that sum the upstream elements with random signs, and so may land near zero."""
     deterministic: Arguments = field(default_factory=dict)
     """The options under which backward repeats bit for bit."""
     huge: Mapping[str, tuple[int, Callable[[Maker, int], Arguments]]] = field(default_factory=dict)

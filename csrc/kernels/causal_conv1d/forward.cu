@@ -1,8 +1,7 @@
 // Forward of causal_conv1d.
 //
 // Tiling:  a thread takes 16 bytes' worth of channels along a run of tokens, with their filter and the last three
-// inputs
-//          in registers. The runs fill the GPU once. Threads share nothing, so there is no barrier.
+//          inputs in registers. The runs fill the GPU once. Threads share nothing, so there is no barrier.
 // Memory:  24 KB a block, for each thread's next 12 tokens.
 #include "kernels/causal_conv1d/run.cuh"
 

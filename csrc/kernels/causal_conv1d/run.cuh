@@ -12,6 +12,8 @@ namespace torchweld::causal_conv1d {
 
 constexpr int kHistory = kTaps - 1;
 
+__device__ __forceinline__ unsigned thread_in_grid() { return blockIdx.x * kBlockThreads + threadIdx.x; }
+
 // A run's part of one sequence. Positions count from the sequence's first token.
 struct Segment {
   int sequence, first_token, length;
@@ -27,10 +29,10 @@ class Run {
   using Values = Floats<kChannels>;
   using Window = Values[kHistory];  // oldest first
 
-  __device__ __forceinline__ explicit Run(const Params& params) : params_(params) {
-    const unsigned thread = blockIdx.x * kBlockThreads + threadIdx.x;
-    index = thread / params.plan.team;
-    columns = {static_cast<int>(thread % params.plan.team), params.plan.team, params.channels};
+  __device__ __forceinline__ explicit Run(const Params& params)
+      : index(thread_in_grid() / params.plan.team),
+        columns{static_cast<int>(thread_in_grid() % params.plan.team), params.plan.team, params.channels},
+        params_(params) {
     __builtin_assume(columns.has(0));
   }
 
@@ -129,8 +131,7 @@ class Run {
   __device__ __forceinline__ void check_bounds() const {
     if (!params_.cu_seqlens.data) return;
 #pragma unroll 1
-    for (int entry = blockIdx.x * kBlockThreads + threadIdx.x; entry <= params_.sequences;
-         entry += gridDim.x * kBlockThreads) {
+    for (int entry = thread_in_grid(); entry <= params_.sequences; entry += gridDim.x * kBlockThreads) {
       const int64_t value = load(params_.cu_seqlens, entry);
       const bool rises = entry == 0 ? value == 0 : value >= load(params_.cu_seqlens, entry - 1);
       assert(rises && value <= params_.tokens && "cu_seqlens must rise from 0 to at most the token count");

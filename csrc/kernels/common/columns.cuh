@@ -5,8 +5,8 @@
 #include <array>
 
 #include "kernels/common/async_copy.cuh"
+#include "kernels/common/pack.cuh"
 #include "kernels/common/reduce.cuh"
-#include "kernels/common/vector.cuh"
 
 namespace torchweld {
 
@@ -48,13 +48,22 @@ struct Columns {
     return values;
   }
 
-  __device__ __forceinline__ Values load(const T* row, bool exists = true) const {
-    Piece pieces[kPieces] = {};
+  // Not yet unpacked, so that several can be in flight in few registers.
+  struct Fetched {
+    Piece pieces[kPieces];
+  };
+
+  __device__ __forceinline__ Fetched fetch(const T* row, bool exists = true) const {
+    Fetched fetched{};
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      if (exists && start_of(piece) < width) pieces[piece] = Piece::load(row + start_of(piece));
+      if (exists && start_of(piece) < width) fetched.pieces[piece] = Piece::load(row + start_of(piece));
     }
-    return unpack(pieces);
+    return fetched;
+  }
+
+  __device__ __forceinline__ Values load(const T* row, bool exists = true) const {
+    return unpack(fetch(row, exists).pieces);
   }
 
   __device__ __forceinline__ void store(T* row, const Values& values) const {
@@ -63,7 +72,8 @@ struct Columns {
       Floats<kPieceSize> floats;
 #pragma unroll
       for (int i = 0; i < kPieceSize; ++i) floats[i] = values[piece * kPieceSize + i];
-      if (start_of(piece) < width) Piece::pack(floats).store(row + start_of(piece));
+      const int offset = piece * threads * kPieceSize;
+      if (offset < width - start_of(0)) Piece::pack(floats).store(row + start_of(0) + offset);
     }
   }
 
@@ -92,7 +102,20 @@ struct Columns {
   // The columns of a parameter that starts at `first`, or zeros for an absent one.
   __device__ __forceinline__ Values parameter(const AnyFloats& tensor, int first = 0) const {
     Values values{};
-    if (tensor.data) with_elements(tensor, [&](const auto* elements) { values = gather(elements + first); });
+    if (!tensor.data) return values;
+    with_elements(tensor, [&]<class Element>(const Element* elements) {
+      if (!kAligned || reinterpret_cast<uintptr_t>(elements) % 16 != 0) {
+        values = gather(elements + first);
+        return;
+      }
+      Pack<Element, kPieceSize> packs[kPieces] = {};
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (start_of(piece) < width) packs[piece] = packs[piece].load(elements + first + start_of(piece));
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(packs[i / kPieceSize].elements[i % kPieceSize]);
+    });
     return values;
   }
 };
@@ -100,7 +123,8 @@ struct Columns {
 template <class T>
 struct Source {
   const T* row;
-  bool exists = true;  // or else it reads as zero
+  bool exists = true;                // or else it reads as zero
+  const void* tensor_end = nullptr;  // for a ShiftedFeed
 };
 
 // Hands a thread its columns of `kTensors` rows at each turn, and keeps the next `kDepth` turns on their way. Each call

@@ -9,7 +9,7 @@ namespace torchweld::rope {
 // Features are contiguous, the tables and the result dense.
 struct Params {
   Dtype dtype;
-  bool aligned;  // whether every head and table row, and each half of what is turned, lies on 16-byte boundaries
+  int alignment;  // in bytes, up to 16, of every head and of each half of what is turned; tables start on 16
   bool interleaved;
   bool backward;  // which turns the other way
   int batch, tokens, heads, features, angles;

@@ -1,17 +1,17 @@
 // Both directions of rope.
 //
-// Tiling:  a thread takes two pieces, of 16 bytes or one element, at the same place in four heads of one token, so that
-//          it loads its angles once. Threads past the turned features copy the rest. They share nothing.
+// Tiling:  a thread takes two pieces, of 16 or 8 bytes or one element, at the same place in four heads of one token, so
+//          that it loads its angles once. Threads past the turned features copy the rest. They share nothing.
 // Memory:  registers only.
-#include "kernels/common/columns.cuh"
 #include "kernels/common/integer.h"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/pack.cuh"
 #include "kernels/rope/params.h"
 
 namespace torchweld::rope {
 namespace {
 
-constexpr int kThreads = 256, kThreadHeads = 4;
+constexpr int kThreads = 256;
 
 TORCHWELD_HOST_DEVICE int threads_in_head(const Params& params, int piece_size) {
   return ceil_div(params.features, 2 * piece_size);
@@ -20,43 +20,38 @@ TORCHWELD_HOST_DEVICE int threads_in_head(const Params& params, int piece_size) 
 template <class T, int kSize>
 __device__ __forceinline__ Floats<kSize> load_angles(const AnyFloats& table, int64_t first) {
   const auto load_as = [&]<class Element>() {
-    return Columns<Element, kSize, (kSize > 1)>{0, 1, kSize}.load(static_cast<const Element*>(table.data) + first);
+    return Pack<Element, kSize>::load(static_cast<const Element*>(table.data) + first).unpack();
   };
   return table.dtype == Dtype::kFloat32 ? load_as.template operator()<float>() : load_as.template operator()<T>();
 }
 
-template <bool kInterleaved, int kSize>
-__device__ __forceinline__ void turn_pairs(Floats<kSize> (&pieces)[2], const Floats<kSize>& cos,
-                                           const Floats<kSize>& sin) {
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    float& first = kInterleaved ? pieces[2 * i / kSize][2 * i % kSize] : pieces[0][i];
-    float& second = kInterleaved ? pieces[(2 * i + 1) / kSize][(2 * i + 1) % kSize] : pieces[1][i];
-    const float turned = first * cos[i] - second * sin[i];
-    second = second * cos[i] + first * sin[i];
-    first = turned;
-  }
+__device__ __forceinline__ void turn_pair(float& first, float& second, float cos, float sin) {
+  const float turned = first * cos - second * sin;
+  second = second * cos + first * sin;
+  first = turned;
 }
 
-template <class T, int kSize, bool kInterleaved>
+// Interleaved pairs lie within a piece, unless that is one element. Other pairs span the two.
+template <class T, int kSize, int kHeads, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Params params) {
-  using Piece = Vector<T, kSize>;
-  const unsigned places = threads_in_head(params, kSize), head_step = ceil_div(params.heads, kThreadHeads);
+  using Piece = std::conditional_t<kSize == kVectorSize<T>, Vector<T>, Pack<T, kSize>>;
+  constexpr bool kPairsWithin = kInterleaved && kSize > 1;
+  const unsigned places = threads_in_head(params, kSize), head_step = ceil_div(params.heads, kHeads);
   const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x, head_group = thread / places;
   const uint64_t token = head_group / head_step, entry = token / params.tokens;
   if (entry >= params.batch) return;
   const int angle = (thread - head_group * places) * kSize, first_head = head_group - token * head_step;
   const int64_t position = token - entry * params.tokens;
-  const bool turns = angle < params.angles, far_apart = turns && !kInterleaved;
+  const bool turns = angle < params.angles, far_apart = turns && (!kInterleaved || kPairsWithin);
   const int starts[] = {far_apart ? angle : 2 * angle, far_apart ? angle + params.angles : 2 * angle + kSize};
   const auto exists = [&](int index, int piece) {
     return first_head + index * head_step < params.heads && starts[piece] < params.features;
   };
 
   const T* x = static_cast<const T*>(params.x) + entry * params.batch_stride + position * params.token_stride;
-  Piece pieces[kThreadHeads][2] = {};
+  Piece pieces[kHeads][2] = {};
 #pragma unroll
-  for (int index = 0; index < kThreadHeads; ++index) {
+  for (int index = 0; index < kHeads; ++index) {
 #pragma unroll
     for (int piece = 0; piece < 2; ++piece) {
       const T* head = x + (first_head + index * head_step) * params.head_stride;
@@ -65,22 +60,32 @@ __global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Params 
   }
 
   if (turns) {
-    const int64_t first_angle = (params.tables_have_batch ? token : position) * params.angles + angle;
-    const Floats<kSize> cos = load_angles<T, kSize>(params.cos, first_angle);
-    Floats<kSize> sin = load_angles<T, kSize>(params.sin, first_angle);
+    constexpr int kSets = kPairsWithin ? 2 : 1, kPairs = kSize / kSets;
+    const int64_t table_row = (params.tables_have_batch ? token : position) * params.angles;
+    Floats<kPairs> cos[kSets], sin[kSets];
 #pragma unroll
-    for (float& value : sin.values) value = params.backward ? -value : value;
+    for (int set = 0; set < kSets; ++set) {
+      const int64_t first = table_row + (kPairsWithin ? starts[set] / 2 : angle);
+      cos[set] = load_angles<T, kPairs>(params.cos, first);
+      sin[set] = load_angles<T, kPairs>(params.sin, first);
+    }
 #pragma unroll
     for (Piece(&of_head)[2] : pieces) {
       Floats<kSize> values[] = {of_head[0].unpack(), of_head[1].unpack()};
-      turn_pairs<kInterleaved>(values, cos, sin);
+#pragma unroll
+      for (int pair = 0; pair < kSize; ++pair) {
+        const int set = pair / kPairs, i = pair % kPairs;
+        turn_pair(kPairsWithin ? values[set][2 * i] : values[0][i],
+                  kPairsWithin ? values[set][2 * i + 1] : values[1][i], cos[set][i],
+                  params.backward ? -sin[set][i] : sin[set][i]);
+      }
       of_head[0] = Piece::pack(values[0]);
       of_head[1] = Piece::pack(values[1]);
     }
   }
 
 #pragma unroll
-  for (int index = 0; index < kThreadHeads; ++index) {
+  for (int index = 0; index < kHeads; ++index) {
 #pragma unroll
     for (int piece = 0; piece < 2; ++piece) {
       T* head =
@@ -90,11 +95,11 @@ __global__ void __launch_bounds__(kThreads) turn(const __grid_constant__ Params 
   }
 }
 
-template <class T, int kSize>
+template <class T, int kSize, int kHeads>
 cudaError_t launch_with(const Params& params, cudaStream_t stream) {
   const int64_t threads =
-      int64_t{params.batch} * params.tokens * ceil_div(params.heads, kThreadHeads) * threads_in_head(params, kSize);
-  return launch(params.interleaved ? turn<T, kSize, true> : turn<T, kSize, false>,
+      int64_t{params.batch} * params.tokens * ceil_div(params.heads, kHeads) * threads_in_head(params, kSize);
+  return launch(params.interleaved ? turn<T, kSize, kHeads, true> : turn<T, kSize, kHeads, false>,
                 {ceil_div(threads, kThreads), kThreads}, stream, params);
 }
 
@@ -102,7 +107,10 @@ cudaError_t launch_with(const Params& params, cudaStream_t stream) {
 
 cudaError_t launch_turn(const Params& params, cudaStream_t stream) {
   return with_type(params.dtype, [&]<class T>() {
-    return params.aligned ? launch_with<T, kVectorSize<T>>(params, stream) : launch_with<T, 1>(params, stream);
+    if (params.alignment < 8) return launch_with<T, 1, 4>(params, stream);
+    if (params.alignment < 16) return launch_with<T, kVectorSize<T> / 2, 4>(params, stream);
+    return params.heads == 1 ? launch_with<T, kVectorSize<T>, 1>(params, stream)
+                             : launch_with<T, kVectorSize<T>, 4>(params, stream);
   });
 }
 

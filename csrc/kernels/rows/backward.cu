@@ -15,20 +15,24 @@ namespace {
 template <bool kCentered, class Team, class OnColumn>
 __device__ __forceinline__ bool through_norm(Team& team, int row, float eps, const Values& weight, Values& x,
                                              Values& gradient, const OnColumn& on_column) {
-  if (kCentered && !center(team, row, x)) return false;
-  Floats<kCentered ? 4 : 2> means{dot(x, x)};
-#pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) means[1] = fmaf(gradient[i] * x[i], weight[i], means[1]);
-  if constexpr (kCentered) means[2] = sum_of(x), means[3] = dot(gradient, weight);
-  if (!team.average(row, kCentered, means)) return false;
-  float mean = 0, offset = 0;
-  if constexpr (kCentered) mean = means[2], offset = means[3];
+  const auto along_input = [&] { return dot(times(gradient, x), weight); };
+  Floats<4> means{};  // of x, x squared, the weighted gradient times x, and the weighted gradient
+  if constexpr (kCentered) {
+    const float total = dot(gradient, weight);
+    const auto sum_up = [&] { return Floats<4>{sum_of(x), dot(x, x), along_input(), total}; };
+    if (!centered_means(team, row, x, means, sum_up)) return false;
+  } else {
+    Floats<2> pair{dot(x, x), along_input()};
+    if (!team.average(row, 0, pair)) return false;
+    means[1] = pair[0], means[2] = pair[1];
+  }
+  const float mean = means[0], offset = means[3];
   // With eps = 0, the zeros of a row past the last would put NaN into the weight's gradient.
-  const float scale = team.exists(row) ? inverse_deviation(means[0], mean, eps) : 0;
-  const float slope = (means[1] - mean * offset) * scale;
+  const float scale = inverse_deviation(means[1], mean, team.exists(row) ? eps : 1);
+  const float slope = (means[2] - mean * offset) * scale;
 #pragma unroll
   for (int i = 0; i < kThreadColumns; ++i) {
-    x[i] = (x[i] - mean) * scale;
+    x[i] = kCentered ? fmaf(x[i], scale, -mean * scale) : x[i] * scale;
     on_column(i);
     gradient[i] = fmaf(-x[i], slope, gradient[i] * weight[i] - offset) * scale;
   }
@@ -88,8 +92,8 @@ __global__ void __launch_bounds__(Team<T, kFormula, true, kAligned>::kVariant.re
     if constexpr (kVariant.is_gated()) team.store(params.grad_gate, row, grad_gate);
   }
 
-  if constexpr (kFormula != Formula::kSwiglu) team.leave_partials(params.weight_partials, grad_weight);
-  if constexpr (kVariant.has_bias()) team.leave_partials(params.bias_partials, grad_bias);
+  if constexpr (kFormula != Formula::kSwiglu) team.leave_if_wanted(params.weight_partials, grad_weight);
+  if constexpr (kVariant.has_bias()) team.leave_if_wanted(params.bias_partials, grad_bias);
   if constexpr (kFormula == Formula::kDyt) {
     grad_alpha = reduce_lanes(grad_alpha);
     if (lane_index() == 0) params.alpha_partials[(blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize] = grad_alpha;
@@ -109,7 +113,7 @@ struct Backward {
 cudaError_t launch_backward(const Params& planned, cudaStream_t stream) {
   Params params = planned;
   TORCHWELD_TRY(launch_rows<Backward>(params, stream));
-  const Plan& plan = params.plan;
+  const RowPlan& plan = params.plan;
   return launch_column_sums({{{params.alpha_partials, plan.warps(), 1, params.grad_alpha},
                               {params.weight_partials, plan.runs, params.width, params.grad_weight},
                               {params.bias_partials, plan.runs, params.width, params.grad_bias}}},

@@ -21,28 +21,19 @@ __device__ __forceinline__ Gate open_gate(float z, bool is_silu) {
   return is_silu ? Gate{z * share, fmaf(z, slope, share)} : Gate{share, slope};
 }
 
-__device__ __forceinline__ float sum_of(const Values& x) {
-  float even = 0, odd = 0;
+// Turns `sum_up()`, a thread's sums of x, x squared and whatever else, into the row's means. Where the mean is so large
+// that the variance would cancel, it subtracts the mean from `x` and goes round again. False as for Team::average.
+template <class Team, int kSums, class SumUp>
+__device__ __forceinline__ bool centered_means(Team& team, int row, Values& x, Floats<kSums>& means,
+                                               const SumUp& sum_up) {
+  means = sum_up();
+  if (!team.average(row, 0, means)) return false;
+  const bool cancels = means[0] * means[0] > 0.75f * means[1];
+  if (!team.meets_in_workspace() && !__any_sync(kWholeWarp, cancels)) return true;
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; i += 2) even += x[i], odd += x[i + 1];
-  return even + odd;
-}
-
-__device__ __forceinline__ float dot(const Values& x, const Values& y) {
-  float even = 0, odd = 0;
-#pragma unroll
-  for (int i = 0; i < kThreadColumns; i += 2) even = fmaf(x[i], y[i], even), odd = fmaf(x[i + 1], y[i + 1], odd);
-  return even + odd;
-}
-
-// Subtracts the row's rounded mean, so that the variance suffers no cancellation. The next round finds what is left.
-template <class Team>
-__device__ __forceinline__ bool center(Team& team, int row, Values& x) {
-  Floats<1> mean{sum_of(x)};
-  if (!team.average(row, 0, mean)) return false;
-#pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) x[i] = team.has_column(i) ? x[i] - mean[0] : 0;
-  return true;
+  for (int i = 0; i < kThreadColumns; ++i) x[i] -= cancels && team.has_column(i) ? means[0] : 0;
+  means = sum_up();
+  return team.average(row, 1, means);
 }
 
 __device__ __forceinline__ float inverse_deviation(float mean_square, float mean, float eps) {

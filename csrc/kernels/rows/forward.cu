@@ -11,13 +11,19 @@ namespace {
 
 template <bool kCentered, class Team>
 __device__ __forceinline__ bool normalize(Team& team, int row, float eps, Values& x) {
-  if (kCentered && !center(team, row, x)) return false;
-  Floats<1 + kCentered> means{dot(x, x)};
-  if constexpr (kCentered) means[1] = sum_of(x);
-  if (!team.average(row, kCentered, means)) return false;
-  const float mean = kCentered ? means[kCentered] : 0, scale = inverse_deviation(means[0], mean, eps);
+  float mean = 0, scale;
+  if constexpr (kCentered) {
+    Floats<2> means;
+    if (!centered_means(team, row, x, means, [&] { return Floats<2>{sum_of(x), dot(x, x)}; })) return false;
+    mean = means[0];
+    scale = inverse_deviation(means[1], mean, eps);
+  } else {
+    Floats<1> mean_square{dot(x, x)};
+    if (!team.average(row, 0, mean_square)) return false;
+    scale = rsqrtf(mean_square[0] + eps);
+  }
 #pragma unroll
-  for (float& value : x.values) value = (value - mean) * scale;
+  for (float& value : x.values) value = kCentered ? fmaf(value, scale, -mean * scale) : value * scale;
   return true;
 }
 
@@ -28,7 +34,7 @@ __global__ void __launch_bounds__(Team<T, kFormula, false, kAligned>::kVariant.r
   constexpr Variant kVariant = Mine::kVariant;
   Mine team(params);
   auto feed = team.start_feed();
-  const Values weight = team.weight(), bias = team.bias();
+  const Values weight = team.weight(), bias = team.parameter(params.bias);
   const float alpha = kFormula == Formula::kDyt ? load(params.alpha, 0) : 0;
 
   for (int turns = team.turns(), row = team.first_row(); turns > 0; --turns, row += params.plan.row_step()) {
@@ -59,11 +65,19 @@ struct Forward {
 
 }  // namespace
 
-bool has_clusters() {
+int largest_cluster() {
+  constexpr int kPortable = 8, kOnHopper = 16;
+  const Kernel kernel = forward<bfloat16, Formula::kRmsNorm, true>;
   // A newer GPU that runs code compiled for Ampere has clusters, but that code does not use them.
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, forward<bfloat16, Formula::kRmsNorm, true>) == cudaSuccess &&
-         attributes.ptxVersion >= 90;
+  if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess || attributes.ptxVersion < 90) return 1;
+  // This kernel's largest block fills a multiprocessor's registers, as every variant's does.
+  const cudaLaunchConfig_t config{.gridDim = dim3(kOnHopper), .blockDim = dim3(attributes.maxThreadsPerBlock)};
+  int size = 0;
+  const bool answered = allow_large_clusters(kernel) == cudaSuccess &&
+                        cudaOccupancyMaxPotentialClusterSize(&size, kernel, &config) == cudaSuccess;
+  if (!answered) cudaGetLastError();
+  return answered ? std::min(size, kOnHopper) : kPortable;
 }
 
 cudaError_t launch_forward(const Params& planned, cudaStream_t stream) {

@@ -13,7 +13,7 @@ struct Params {
   Dtype dtype;
   bool aligned;  // whether every row of every tensor starts and ends on a 16-byte boundary
   int rows, width;
-  Plan plan;
+  RowPlan plan;
   RowTensor input, gate;
   AnyFloats weight, bias, alpha;
   float eps, weight_offset, share_of_column;
@@ -32,8 +32,8 @@ struct Params {
   float* alpha_partials;                   // one for each warp of the grid
 };
 
-// Whether the kernels, as built for the current device, can use clusters.
-bool has_clusters();
+// The most blocks that the kernels, as built for the current device, can put in a cluster.
+int largest_cluster();
 
 cudaError_t launch_forward(const Params& params, cudaStream_t stream);
 cudaError_t launch_backward(const Params& params, cudaStream_t stream);

@@ -1,19 +1,17 @@
-// How the row kernels share out a matrix. Plain C++, so that tests/host can enumerate it.
+// The variants of the row kernels, and their launch plans. Plain C++, so that tests/host can enumerate it.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 
-#include "kernels/common/integer.h"
+#include "kernels/common/row_plan.h"
 
 namespace torchweld::rows {
 
 enum class Formula { kRmsNorm, kGatedRmsNorm, kLayerNorm, kDyt, kSwiglu };
 
-constexpr int kThreadColumns = 16;
-constexpr int kLargestCluster = 8;
-constexpr int kRingBytes = 96 * 1024;  // of all the blocks on a multiprocessor; every GPU since Ampere has that much
+constexpr int kForwardTurns = 5;
 
 // What tells one compiled kernel from another.
 struct Variant {
@@ -25,28 +23,33 @@ struct Variant {
   constexpr bool has_bias() const { return formula == Formula::kLayerNorm || formula == Formula::kDyt; }
   constexpr int inputs() const { return 1 + is_gated() + backward; }
 
-  // How often a row's threads must add something up between them.
+  // How often, at most, a row's threads must add something up between them.
   constexpr int rounds() const {
     return formula == Formula::kLayerNorm ? 2 : formula == Formula::kDyt || formula == Formula::kSwiglu ? 0 : 1;
   }
 
-  // The threads that a multiprocessor's registers hold, which also bounds a block.
+  // How many numbers they then add up.
+  constexpr int sums() const { return (formula == Formula::kLayerNorm ? 2 : 1) * (backward ? 2 : 1); }
+
+  // The threads that a multiprocessor's registers and ring hold, which also bounds a block.
   constexpr int resident_threads() const {
-    return backward || !aligned ? 512 : formula == Formula::kRmsNorm ? 1024 : 768;
+    if (backward && is_gated() && element_bytes == 4) return 384;
+    if (backward || (!aligned && is_gated() && element_bytes == 4)) return 512;
+    return !aligned ? 640 : formula == Formula::kRmsNorm ? 1024 : 768;
   }
 
-  constexpr int stage_bytes() const { return inputs() * kThreadColumns * element_bytes; }
-  constexpr int depth() const { return aligned ? kRingBytes / resident_threads() / stage_bytes() : 2; }
+  constexpr int stage_bytes() const { return inputs() * staged_bytes(element_bytes, aligned); }
+  constexpr int depth() const { return kRingBytes / resident_threads() / stage_bytes(); }
 
   // Backward reuses the ring to add up its threads' parameter gradients.
   constexpr int ring_bytes_per_thread() const {
-    return std::max(aligned ? depth() * stage_bytes() : 0, backward ? kThreadColumns * 4 : 0);
+    return std::max(depth() * stage_bytes(), backward ? kThreadColumns * 4 : 0);
   }
 };
 
 // Contiguous rows at up to two levels of stride, such as the heads in a slice of a wider projection.
 struct RowTensor {
-  const void* data;
+  const void *data, *end;
   int64_t row_stride, gap;     // the gap comes after each bundle of rows
   uint32_t reciprocal, shift;  // which divide a row below 2^31 by the size of a bundle
 
@@ -61,47 +64,19 @@ struct RowTensor {
   }
 };
 
-// Where the slices of one row add up their sums.
-enum class Meeting {
-  kNowhere,  // there is one slice, or nothing to add
-  kCluster,
-  kWorkspace,  // with one more launch for each round
-};
-
-// A row is cut into `slices`, each held by a `team` of threads. A block has `teams`, which take adjacent rows: a group.
-// Each slice has `runs` blocks, which take the groups in turn.
-struct Plan {
-  int team, teams, slices, runs;
-  Meeting meeting;
-
-  TORCHWELD_HOST_DEVICE int threads() const { return team * teams; }
-  TORCHWELD_HOST_DEVICE int warps() const { return threads() / 32 * slices * runs; }
-  TORCHWELD_HOST_DEVICE int slice_width() const { return team * kThreadColumns; }
-  TORCHWELD_HOST_DEVICE int turns(int run, int rows) const { return ceil_div(ceil_div(rows, teams) - run, runs); }
-  TORCHWELD_HOST_DEVICE int first_row(int run, int team_index) const { return run * teams + team_index; }
-  TORCHWELD_HOST_DEVICE int row_step() const { return runs * teams; }
-  TORCHWELD_HOST_DEVICE int cluster() const { return meeting == Meeting::kCluster ? slices : 1; }
-
-  // After the ring come two barriers, and two sets of four floats from each warp of the cluster.
-  int shared_bytes(const Variant& variant) const {
-    return threads() * variant.ring_bytes_per_thread() + 16 * (1 + 2 * cluster() * threads() / 32);
-  }
-};
-
-// `has_clusters()` is asked only about rows that need them.
-template <class HasClusters>
-Plan plan_launch(const Variant& variant, int rows, int width, int multiprocessors, const HasClusters& has_clusters) {
-  constexpr int kWarp = 32, kUsualBlock = 256;
-  const int needed = ceil_div(width, kThreadColumns);
-  Plan plan{.slices = ceil_div(needed, variant.rounds() > 0 ? variant.resident_threads() : kUsualBlock)};
+// `largest_cluster()` is asked only about rows that need one.
+template <class LargestCluster>
+RowPlan plan_launch(const Variant& variant, int rows, int width, int multiprocessors,
+                    const LargestCluster& largest_cluster) {
+  const int largest_team = variant.rounds() > 0 ? variant.resident_threads() : kUsualRowBlock;
+  RowPlan plan = plan_rows(rows, width, largest_team, variant.resident_threads(), multiprocessors);
   if (plan.slices > 1 && variant.rounds() > 0) {
-    plan.meeting = plan.slices <= kLargestCluster && has_clusters() ? Meeting::kCluster : Meeting::kWorkspace;
+    plan.meeting = plan.slices <= largest_cluster() ? Meeting::kCluster : Meeting::kWorkspace;
+  } else if (!variant.backward && 2 * plan.threads() <= variant.resident_threads()) {
+    // Multiprocessors differ in speed, and short blocks even that out. Each starts while a neighbour streams.
+    const int runs = rows / plan.teams / kForwardTurns;
+    if (runs >= 4 * plan.runs) plan.runs = runs;
   }
-  plan.team = needed <= kWarp ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)))
-                              : round_up(ceil_div(needed, plan.slices), kWarp);
-  plan.teams = std::max(1, kUsualBlock / plan.team);
-  const int resident_blocks = multiprocessors * (variant.resident_threads() / plan.threads());
-  plan.runs = std::clamp(resident_blocks / plan.slices, 1, ceil_div(rows, plan.teams));
   return plan;
 }
 

@@ -73,6 +73,12 @@ Refusal moe_kernels(const Problem& problem) {
          " and " + std::to_string(problem.intermediate);
 }
 
+Refusal attention_residual_sm80(const Problem& problem) {
+  if (problem.features > 8192) return "it takes widths up to 8192, not " + std::to_string(problem.features);
+  if (problem.taps > 128) return "it takes up to 128 values, not " + std::to_string(problem.taps);
+  return unless_up_to_32_bit(problem);
+}
+
 Refusal refuse_target(Backend backend, const Target& target) {
   if (!target.capability) return "the tensors are not on an NVIDIA GPU";
   const int capability = *target.capability;
@@ -190,6 +196,12 @@ const std::vector<OpEntry>& op_table() {
       {.name = "dyt", .kernels = {{Backend::kSm80, unless_up_to_32_bit}}, .alternative = "torch.compile"},
       {.name = "swiglu", .kernels = {{Backend::kSm80, unless_up_to_32_bit}}, .alternative = "torch.compile"},
       {.name = "rope", .kernels = {{Backend::kSm80, unless_up_to_32_bit}}, .alternative = "torch.compile"},
+      {.name = "embedding",
+       .kernels = {{Backend::kSm80, unless_up_to_32_bit}},
+       .alternative = "torch.nn.functional.embedding"},
+      {.name = "attention_residual",
+       .kernels = {{Backend::kSm80, attention_residual_sm80}},
+       .alternative = "torch.compile"},
   };
   return table;
 }

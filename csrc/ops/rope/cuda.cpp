@@ -1,5 +1,8 @@
 // rope on CUDA tensors: routing, layouts and launches.
 #include "ops/common/cuda.h"
+
+#include <bit>
+
 #include "kernels/rope/params.h"
 #include "ops/rope/shapes.h"
 
@@ -15,15 +18,16 @@ Results cuda_turn(const Call& call) {
   const auto [out] = call.allocate();
   const Tensor x = call.x.stride(3) == 1 ? call.x : call.x.contiguous();
   const auto readable = [&](const Tensor& table) {
-    return (table.dtype() == x.dtype() ? table : table.to(at::kFloat)).contiguous();
+    const Tensor dense = (table.dtype() == x.dtype() ? table : table.to(at::kFloat)).contiguous();
+    return is_aligned(dense) ? dense : dense.clone();
   };
   const Tensor cos = readable(call.cos), sin = readable(call.sin);
   const auto size = [&](int axis) { return static_cast<int>(x.size(axis)); };
   const auto stride = [&](int axis) { return x.size(axis) == 1 ? 0 : x.stride(axis); };
   const int64_t all_steps = stride(0) | stride(1) | stride(2) | x.size(3) | cos.size(-1);
+  const uint64_t all_bytes = reinterpret_cast<uintptr_t>(x.const_data_ptr()) | all_steps * x.element_size() | 16;
   cuda.launch(launch_turn, Params{.dtype = dtype_of(x),
-                                  .aligned = is_aligned(x) && is_aligned(cos) && is_aligned(sin) &&
-                                             all_steps * x.element_size() % 16 == 0,
+                                  .alignment = 1 << std::countr_zero(all_bytes),
                                   .interleaved = call.interleaved,
                                   .backward = kBackward,
                                   .batch = size(0),

@@ -1,5 +1,6 @@
 // Schemas, autograd and Meta kernels of rope.
 #include "ops/common/autograd.h"
+#include "ops/common/upstream.h"
 #include "ops/rope/shapes.h"
 
 namespace torchweld::rope {
@@ -23,9 +24,7 @@ struct Rope : Function<Rope> {
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
     static const auto op = find_op("_rope_bwd");
     if (!upstream[0].defined()) return padded_for_options(context, variable_list(3));
-    // With no `x` among the arguments, only this makes a second derivative raise as the other ops' do.
-    const bool needs_marking = at::GradMode::is_enabled() && !upstream[0].requires_grad();
-    const Tensor grad_out = needs_marking ? upstream[0].detach().requires_grad_() : upstream[0];
+    const Tensor grad_out = marked_for_second_derivative(upstream[0]);
     const Tensor grad_x = call_backward(op, context, {grad_out}, context->get_saved_variables())[0];
     return padded_for_options(context, {grad_x, Tensor(), Tensor()});
   }

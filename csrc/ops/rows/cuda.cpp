@@ -29,6 +29,7 @@ std::optional<RowTensor> describe(const Tensor& tensor, int64_t row_axes) {
     count *= size;
   }
   if (bundle > 0) rows.set_bundles(bundle, bundle_stride);
+  rows.end = static_cast<const char*>(rows.data) + (rows.offset(count - 1) + width) * tensor.element_size();
   return rows;
 }
 
@@ -76,10 +77,8 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& u
   params.gate_is_silu = call.gate_activation == "silu";
 
   const Variant variant{params.formula, upstream.defined(), params.aligned, size_of(params.dtype)};
-  const Plan& plan = params.plan =
-      plan_launch(variant, params.rows, params.width, cuda.gpu().multiprocessors, has_clusters);
-  if (const char* waves = getenv("WAVES"); waves && !variant.backward)
-    params.plan.runs = std::min(plan.runs * atoi(waves), ceil_div(params.rows, plan.teams));  // KNOB
+  const RowPlan& plan = params.plan =
+      plan_launch(variant, params.rows, params.width, cuda.gpu().multiprocessors, largest_cluster);
   const bool meets_in_workspace = plan.meeting == Meeting::kWorkspace;
   if (!variant.backward && !meets_in_workspace) return cuda.launch(launch_forward, params);
 

@@ -4,8 +4,10 @@ They compute in the dtype that they are given, and check no argument.
 """
 
 from torchweld.reference._attention import attention, mla_attention, neighborhood_attention
+from torchweld.reference._attention_residual import attention_residual
 from torchweld.reference._causal_conv1d import causal_conv1d
 from torchweld.reference._cross_entropy import cross_entropy
+from torchweld.reference._embedding import embedding
 from torchweld.reference._gated_delta_rule import chunked_gated_delta_rule, gated_delta_rule
 from torchweld.reference._group_norm import group_norm
 from torchweld.reference._linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
@@ -16,10 +18,12 @@ from torchweld.reference._rows import dyt, layer_norm, rms_norm, swiglu
 
 __all__ = [
     "attention",
+    "attention_residual",
     "causal_conv1d",
     "chunked_gated_delta_rule",
     "cross_entropy",
     "dyt",
+    "embedding",
     "gated_delta_rule",
     "group_norm",
     "layer_norm",

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/arguments.h"
+#include "kernels/common/row_plan.h"
+
+namespace torchweld::attention_residual {
+
+constexpr int kMostValues = 128;  // their addresses must fit a launch's 4 KB of parameters
+constexpr int kLargestTeam = 512;
+
+// The threads that a multiprocessor's registers hold.
+constexpr int resident_threads(bool backward, bool aligned) { return backward || !aligned ? 512 : 768; }
+
+// Contiguous rows at one stride.
+struct Matrix {
+  const void* data;
+  int64_t stride;
+};
+
+// Results are dense.
+struct Params {
+  Dtype dtype;
+  bool aligned;  // whether every row of every tensor starts and ends on a 16-byte boundary
+  int tokens, width, depth;
+  RowPlan plan;
+  AnyFloats query, norm_weight;
+  float eps, share_of_column;
+  // [tokens, 1 + depth]: the softmax's largest score and reciprocal sum, then each value's score and reciprocal RMS.
+  float2* statistics;
+  // What a token streams: its values, which in backward follow the upstream gradient and the output.
+  int input_count;
+  Matrix inputs[2 + kMostValues];
+  void* results[kMostValues];  // out, or each value's gradient
+
+  // Backward only.
+  AnyFloats grad_query, grad_norm_weight;
+  float *query_partials, *norm_weight_partials;  // [runs, width]
+};
+
+static_assert(sizeof(Params) <= 4096);
+
+cudaError_t launch_forward(const Params& params, cudaStream_t stream);
+cudaError_t launch_backward(const Params& params, cudaStream_t stream);
+
+}  // namespace torchweld::attention_residual

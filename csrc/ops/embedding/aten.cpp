@@ -1,0 +1,47 @@
+// embedding from PyTorch's operators. Backward widens a block of columns at a time.
+#include "ops/common/blocks.h"
+#include "ops/embedding/shapes.h"
+
+namespace torchweld::embedding {
+namespace {
+
+Tensor checked_ids(const Tensor& input, int64_t rows) {
+  const Tensor ids = input.reshape({input.numel()}).to(at::kLong),
+               inside = ids.clamp(0, std::max<int64_t>(rows - 1, 0));
+  at::_assert_async((ids >= 0).logical_and_(ids < rows).all(),
+                    c10::str("embedding: each id in input must be a row of weight, in [0, ", rows, ")"));
+  return inside;
+}
+
+}  // namespace
+
+Results aten_forward(const Call& call) {
+  const auto [out] = call.allocate();
+  const Tensor ids = checked_ids(call.input, call.weight.size(0));
+  Tensor matrix = out.view({ids.numel(), call.weight.size(1)});
+  if (out.numel() > 0) at::index_select_out(matrix, call.weight, 0, ids);
+  return {out};
+}
+
+Results aten_backward(const BackwardCall& call) {
+  const int64_t rows = call.rows.expect_int(), width = call.grad_out.size(-1);
+  if (call.grad_out.numel() == 0) return {std::get<0>(call.allocate()).zero_()};
+  const Tensor ids = checked_ids(call.input, rows), grad_out = call.grad_out.reshape({ids.numel(), width});
+  const auto sum_by_id = [&](const Tensor& columns) {
+    return at::embedding_dense_backward(columns.to(wide_dtype(columns)), ids, rows, call.padding_row(), false);
+  };
+  if (grad_out.scalar_type() == wide_dtype(grad_out)) return {sum_by_id(grad_out)};
+
+  const auto [grad_weight] = call.allocate();
+  for_each_block(width, items_per_block(std::max(rows, ids.numel())), [&](int64_t first, int64_t count) {
+    grad_weight.narrow(1, first, count).copy_(sum_by_id(grad_out.narrow(1, first, count)));
+  });
+  return {grad_weight};
+}
+
+TORCH_LIBRARY_IMPL(torchweld, CompositeExplicitAutograd, library) {
+  Forward::implement<portable_forward<Call, aten_forward>>(library, "_embedding_fwd");
+  Backward::implement<aten_backward>(library, "_embedding_bwd");
+}
+
+}  // namespace torchweld::embedding

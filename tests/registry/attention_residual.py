@@ -1,0 +1,61 @@
+from functools import partial
+
+from tests.support.accuracy import MATRIX_GRADIENT
+from tests.support.spec import OpSpec
+
+
+def call(make, shape, wide=False, spread=1.0, **options):
+    """`spread` is the deviation of the scores."""
+    width, dtype = shape[-1], make.wide if wide else make.dtype
+    return {
+        "values": make.normal(*shape),
+        "query": make.normal(width, dtype=dtype, scale=spread * max(width, 1) ** -0.5),
+        "norm_weight": make.normal(width, dtype=dtype, scale=1),
+    } | options
+
+
+def draw(make):
+    random = make.random
+    width = random.choice([random.randint(8, 70), 8 * random.randint(1, 300), random.randint(500, 8192)])
+    shape = (random.randint(2, 9), random.randint(1, 3), random.randint(4, max(5, 20_000 // width)), width)
+    return call(make, shape, wide=random.random() < 0.5, spread=random.choice([0.1, 1.0]))
+
+
+SHAPES = {
+    "width-8": (3, 300, 8),
+    "width-97": (5, 2, 19, 97),
+    "width-520": (4, 9, 520),
+    "width-4099": (3, 7, 4099),
+    "width-8192": (9, 5, 8192),
+    "one-token": (6, 200),
+    "one-layer": (1, 9, 40),
+    "most-layers": (128, 5, 40),
+    "no-tokens": (3, 0, 24),
+    "no-width": (3, 5, 0),
+}
+
+SPEC = OpSpec(
+    name="attention_residual",
+    sources="attention_residual",
+    typical=lambda make, length: call(make, (5, 2, length, 72)),
+    tiny=partial(call, shape=(3, 2, 4)),
+    samples={
+        **{name: partial(call, shape=shape) for name, shape in SHAPES.items()},
+        "width-1": partial(call, shape=(3, 300, 1), eps=0.5),
+        "float32-parameters": partial(call, shape=(4, 9, 40), wide=True, eps=0.0),
+        "even-weights": partial(call, shape=(4, 9, 40), spread=0.0),
+        "peaked": partial(call, shape=(4, 200, 256), spread=4.0),
+    },
+    draw=draw,
+    errors=[
+        (lambda call: {"values": call["values"][:, 0, 0, 0]}, ValueError, r"values must be \[layers, \.\.\., width\]"),
+        (lambda call: {"values": call["values"][:0]}, ValueError, "values must hold at least one layer"),
+        (lambda call: {"values": []}, ValueError, "values must hold at least one tensor"),
+        (lambda call: {"values": [call["values"], call["values"][0]]}, ValueError, r"values\[1\] must have shape"),
+        (lambda call: {"values": [call["values"], call["values"].half()]}, TypeError, r"values\[1\] must be float32"),
+        (lambda call: {"query": call["query"][1:]}, ValueError, r"query must have shape \[width\] = \[72\]"),
+        (lambda call: {"norm_weight": call["norm_weight"][None]}, ValueError, "norm_weight must have shape"),
+        (lambda call: {"eps": -1.0}, ValueError, "eps must be"),
+    ],
+    limits=dict.fromkeys(["out", "dvalues", "dquery", "dnorm_weight"], MATRIX_GRADIENT),
+)
