@@ -17,11 +17,13 @@ from torchweld._ops.mla_decode import mla_decode
 from torchweld._ops.moe import moe
 from torchweld._ops.rope import rope
 from torchweld._ops.rows import dyt, layer_norm, rms_norm, swiglu
+from torchweld._patch.switch import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendWarning",
+    "PatchReport",
     "Selection",
     "attention",
     "attention_residual",
@@ -41,9 +43,11 @@ __all__ = [
     "moe",
     "neighborhood_attention",
     "nn",
+    "patch",
     "reference",
     "rms_norm",
     "rope",
     "select_backend",
     "swiglu",
+    "unpatch",
 ]

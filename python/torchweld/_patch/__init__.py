@@ -1,0 +1,1 @@
+"""Switches the modules of a transformers or diffusers model to torchweld's ops."""

@@ -1,0 +1,80 @@
+"""Gated DeltaNet layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchweld._ops.causal_conv1d import causal_conv1d
+from torchweld._ops.gated_delta_rule import gated_delta_rule
+from torchweld._patch.layers import beside, is_silu, wide_dtype
+from torchweld._patch.rule import Rule, in_transformers
+
+
+def _project_apart(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
+    gate = layer.in_proj_z(x).unflatten(2, (layer.num_v_heads, layer.head_v_dim))
+    return layer.in_proj_qkv(x), gate, layer.in_proj_b(x), layer.in_proj_a(x)
+
+
+def _project_by_key_head(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
+    key, values = layer.head_k_dim, layer.value_dim // layer.num_k_heads
+    q, k, v, gate = layer.in_proj_qkvz(x).unflatten(2, (layer.num_k_heads, -1)).split([key, key, values, values], 3)
+    b, a = layer.in_proj_ba(x).unflatten(2, (layer.num_k_heads, 2, -1)).unbind(3)
+    qkv = torch.cat([part.flatten(2) for part in (q, k, v)], 2)
+    return qkv, gate.unflatten(3, (-1, layer.head_v_dim)), b.flatten(2), a.flatten(2)
+
+
+def _convolve(layer: Any, qkv: Tensor, cache: Any, bounds: Tensor | None) -> Tensor:
+    tokens = qkv.shape[1]
+    if cache is not None:  # which puts its last tokens before the new ones
+        qkv = cache.update_conv_state(qkv.mT, layer.layer_idx, conv_kernel_size=layer.conv_kernel_size).mT
+    weight, bias = beside(qkv, layer.conv1d.weight.squeeze(1)), beside(qkv, layer.conv1d.bias)
+    out, _ = causal_conv1d(qkv, weight, bias, activation="silu", cu_seqlens=bounds)
+    return out if out.shape[1] == tokens else out[:, -tokens:]
+
+
+def _forward(
+    self: Any, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **call: Any
+) -> Tensor:
+    layout, x, cache = call.get("torchweld_layout"), hidden_states, cache_params
+    bounds, real = (
+        (call.get("cu_seq_lens_q"), attention_mask) if layout is None else (layout.cu_seqlens, layout.real_tokens)
+    )
+    if real is not None:
+        x = x * real[:, -x.shape[1] :, None].to(x.dtype)
+    if bounds is not None:
+        x, cache = x.reshape(1, -1, x.shape[2]), None
+    state = None
+    if cache is not None and cache.has_previous_state(self.layer_idx):
+        state = cache.layers[self.layer_idx].recurrent_states[0].to(wide_dtype(x), copy=torch.is_grad_enabled())
+
+    qkv, gate, b, a = self._variant(x)
+    q, k, v = _convolve(self, qkv, cache, bounds).split([self.key_dim, self.key_dim, self.value_dim], 2)
+    out, state = gated_delta_rule(
+        q.unflatten(2, (self.num_k_heads, -1)),
+        k.unflatten(2, (self.num_k_heads, -1)),
+        v.unflatten(2, (self.num_v_heads, -1)),
+        -self.A_log.to(wide_dtype(a)).exp() * F.softplus(a.to(wide_dtype(a)) + self.dt_bias),
+        b.sigmoid(),
+        initial_state=state,
+        output_final_state=cache is not None,
+        qk_l2norm=True,
+        cu_seqlens=bounds,
+    )
+    if cache is not None:
+        cache.update_recurrent_state(state, self.layer_idx)
+    return self.out_proj(self.norm(out.reshape(gate.shape), gate).reshape(*hidden_states.shape[:2], -1))
+
+
+def _find_obstacle(layer: Any, ancestors: Sequence[nn.Module]) -> str | None:
+    if not is_silu(layer.activation):
+        return "its activation is not SiLU"
+    return None if type(layer.conv1d) is nn.Conv1d and "forward" not in vars(layer.conv1d) else "its conv1d is wrapped"
+
+
+RULES = [
+    Rule(in_transformers(qwen3_5="Qwen3_5GatedDeltaNet"), _forward, _find_obstacle, variant=_project_apart),
+    Rule(in_transformers(qwen3_next="Qwen3NextGatedDeltaNet"), _forward, _find_obstacle, variant=_project_by_key_head),
+]
