@@ -23,7 +23,7 @@ def on_whole_equals_sharded(group, device, dtype, fp8, limit, frozen=None):
     truth = torch.nn.functional.linear(*whole)
     truth.backward(upstream.double())
 
-    shards = [t.chunk(world)[rank].detach().clone().requires_grad_(i != frozen) for i, t in enumerate((x, weight, bias))]
+    shards = [t.chunk(world)[rank].detach().requires_grad_(i != frozen) for i, t in enumerate((x, weight, bias))]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes) or tensor, lambda t: t):
         out = sequence_parallel_linear(*shards, group=group, fp8=fp8)

@@ -100,16 +100,22 @@ void check_forward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
 
 void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
   const BackwardPlan plan = plan_backward(geometry, sizes, {kTileKeys, 12, true}, true, arena);
+  Schedule of_rows = plan.schedule;
+  of_rows.tiling = plan.row_tiling;
+  fill_tables(geometry, of_rows);
   std::set<int> shares;
   for (const Work& work : check_coverage(geometry, plan.schedule)) {
     const Mask mask(geometry.band, work.sequence);
     const Range row_tiles = row_tiles_of(mask, work.tile, kTileKeys),
                 unmasked = mask.queries_of_all(work.tile * kTileKeys, kTileKeys);
-    for (int tile = row_tiles.begin; tile < row_tiles.end && work.lane == 0 && plan.shares.key_tiles > 0; ++tile) {
-      const int share = plan.shares.origin(work.sequence.batch, work.tile) + tile;
-      check(share >= 0 && share < geometry.batch * plan.shares.first[plan.shares.key_tiles] &&
-                shares.insert(share).second,
-            "each share has a place of its own");
+    const int first = plan.schedule.first_tile(plan.row_tiling, geometry, work.entry);
+    const int end = first + plan.row_tiling.tiles_of(work.sequence);
+    check(plan.first_sums(first) + end - first <= plan.first_sums(end), "a sequence has room for its sums");
+    const bool stores_shares = work.lane == 0 && plan.stores_shares(geometry.band, work.sequence);
+    for (int tile = row_tiles.begin; tile < row_tiles.end && stores_shares; ++tile) {
+      const int share = plan.share_origin(first, mask, work.tile) + tile;
+      check(share >= 2 * plan.first_sums(first) && share < 2 * plan.first_sums(end) && shares.insert(share).second,
+            "each share has a place of its own, in its sequence's room");
     }
     for (int query = 0; query < work.sequence.q_length && work.lane == 0; ++query) {
       for (int key = work.tile * kTileKeys; key < (work.tile + 1) * kTileKeys; ++key) {

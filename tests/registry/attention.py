@@ -83,6 +83,12 @@ SAMPLES = {
     "padded": partial(dense, queries=70, keys=200, batch=3, causal=True, padding=([0, 131, 9], [200, 190, 9])),
     "packed": partial(packed, cu_q=[0, 30, 64], spare=6, causal=True, sink=0.0, return_max_logit=True),
     "packed-long": partial(packed, cu_q=[0, 300, 301, 560], causal=True, max_seqlen_k=8, index_dtype=torch.int64),
+    **{
+        f"packed-short-and-summed-{k}": partial(
+            packed, cu_q=[0, 512, 1100, 1170, 1700], sizes=(k, v), heads=(4, 2), causal=True, deterministic=k == 64
+        )
+        for k, v in [(64, 64), (192, 128)]
+    },
     "packed-mostly-empty": partial(packed, cu_q=[0, 0, 0, 0, 1], heads=(4, 2)),
     "packed-unread-keys": partial(packed, cu_q=[0, 0, 12, 20, 20], cu_k=[0, 25, 42, 51, 80], deterministic=True),
     "packed-no-sequences": partial(packed, cu_q=[0], spare=5),

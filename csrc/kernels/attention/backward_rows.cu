@@ -20,6 +20,14 @@ __device__ __forceinline__ Work locate_rows(const BackwardParams& params, uint32
   return params.plan.schedule.locate(params.plan.row_tiling, params.geometry, block / heads, block % heads);
 }
 
+__device__ __forceinline__ int first_row_tile(const BackwardParams& params, const Work& work, uint32_t block) {
+  return block / params.sizes.q_heads - work.tile;
+}
+
+__device__ __forceinline__ uint32_t record_of_sums(const BackwardParams& params, const Work& work, uint32_t block) {
+  return (params.plan.first_sums(first_row_tile(params, work, block)) + work.tile) * params.sizes.q_heads + work.lane;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) prepare_rows(const __grid_constant__ BackwardParams params) {
   const BackwardPlan& plan = params.plan;
@@ -58,9 +66,10 @@ __global__ void __launch_bounds__(kThreads) prepare_rows(const __grid_constant__
     if (exists && params.deltas) params.deltas[index] = delta;
   }
   if (plan.turns && threadIdx.x < kMostGradQParts) plan.turns[kMostGradQParts * int64_t{blockIdx.x} + threadIdx.x] = 0;
-  if (plan.shares.key_tiles > 0) return;
+  if (plan.stores_shares(params.geometry.band, sequence)) return;
   const int vectors = kBackwardRows * plan.padded_key_dim / 4;
-  float4* sums = reinterpret_cast<float4*>(plan.grad_q_sums) + int64_t{blockIdx.x} * vectors;
+  float4* sums =
+      reinterpret_cast<float4*>(plan.grad_q_sums) + int64_t{record_of_sums(params, work, blockIdx.x)} * vectors;
   for (int vector = threadIdx.x; vector < vectors; vector += kThreads) sums[vector] = {};
 }
 
@@ -81,13 +90,16 @@ __device__ __forceinline__ Accumulator<kColumns> read_transposed(const BackwardP
 }
 
 template <class T, int kColumns>
-__device__ __forceinline__ Accumulator<kColumns> sum_shares(const BackwardParams& params, const Work& work) {
-  const Shares& shares = params.plan.shares;
+__device__ __forceinline__ Accumulator<kColumns> sum_shares(const BackwardParams& params, const Work& work,
+                                                            uint32_t block) {
+  const Mask mask(params.geometry.band, work.sequence);
   Accumulator<kColumns> gradient{};
-  for (int key_tile = 0; key_tile < shares.key_tiles; ++key_tile) {
-    if (!shares.row_tiles[key_tile].contains(work.tile)) continue;
-    const uint32_t record =
-        (shares.origin(work.sequence.batch, key_tile) + work.tile) * params.sizes.q_heads + work.lane;
+  int first_share = 2 * params.plan.first_sums(first_row_tile(params, work, block));
+  for (int key_tile = 0; key_tile * kBackwardKeysSm90 < work.sequence.k_length; ++key_tile) {
+    const Range row_tiles = row_tiles_of(mask, key_tile, kBackwardKeysSm90);
+    const uint32_t record = (first_share + work.tile - row_tiles.begin) * params.sizes.q_heads + work.lane;
+    first_share += row_tiles.size();
+    if (!row_tiles.contains(work.tile)) continue;
     const auto share =
         take_over<Fragment<T, kColumns>>(part_share<kColumns>(params.plan, record, threadIdx.x / kHalfThreads));
     gradient.for_each([&](float& value, int half, int slot) { value += share(half, slot); });
@@ -100,14 +112,15 @@ __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__
   const uint32_t block = gridDim.x - 1 - blockIdx.x;  // the sums added to last are still in L2
   const Work work = locate_rows(params, block);
   if (work.entry < 0) return;
-  const bool has_shares = params.plan.shares.key_tiles > 0;
+  const bool has_shares = params.plan.stores_shares(params.geometry.band, work.sequence);
   Accumulator<kColumns> gradient;
   if constexpr (kTransposed) {
     gradient = read_transposed<kColumns>(params.plan, block);
   } else if (has_shares) {
-    gradient = sum_shares<T, kColumns>(params, work);
+    gradient = sum_shares<T, kColumns>(params, work, block);
   } else {
-    const auto& sums = part_sums<kColumns>(params.plan, block, threadIdx.x / kHalfThreads);
+    const auto& sums =
+        part_sums<kColumns>(params.plan, record_of_sums(params, work, block), threadIdx.x / kHalfThreads);
 #pragma unroll
     for (int vector = 0; vector < kColumns / 8; ++vector)
       sums.read(vector, threadIdx.x / kWarpSize % 4, gradient.values + 4 * vector);

@@ -10,11 +10,6 @@
 
 namespace torchweld::attention {
 
-inline int knob(const char* name, int otherwise = 0) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : otherwise;
-}  // KNOB
-
 struct Sizes {
   int q_heads, k_heads;
   int key_dim, main_dim, value_dim;  // main_dim < key_dim if there are rope tensors
@@ -80,18 +75,25 @@ TORCHWELD_HOST_DEVICE Range row_tiles_of(const Mask& mask, int key_tile, int til
 }
 
 // Float32 sums of q's gradient are cleared, fetched, written back and read: 16 bytes for each number. Where a query
-// meets few key tiles, it is cheaper that each stores its own share in 16 bits.
-struct Shares {
-  static constexpr int kMostKeyTiles = 4;
-  int key_tiles;  // 0: there are sums instead
-  Range row_tiles[kMostKeyTiles];
-  int first[kMostKeyTiles + 1];  // of a batch entry's shares, those of each key tile; then their number
+// meets few key tiles, it is cheaper that each stores its own share in 16 bits. A sequence has the room of its sums,
+// which is two shares for each row tile, and a quarter more: enough for 512 causal tokens.
+enum class Shares { kNever, kWhereTheyFit, kAlways };
+constexpr int kMostShareTiles = 4;
 
-  // Where that key tile's share of row tile 0 would be, in units of all heads.
-  TORCHWELD_HOST_DEVICE int origin(int batch, int key_tile) const {
-    return batch * first[key_tiles] + first[key_tile] - row_tiles[key_tile].begin;
-  }
-};
+TORCHWELD_HOST_DEVICE int with_room_for_shares(int row_tiles) { return row_tiles + row_tiles / 4; }
+
+// A sequence's shares lie in the order of their key tiles.
+TORCHWELD_HOST_DEVICE int shares_before(const Mask& mask, int key_tile) {
+  int count = 0;
+  while (key_tile-- > 0) count += row_tiles_of(mask, key_tile, kBackwardKeysSm90).size();
+  return count;
+}
+
+TORCHWELD_HOST_DEVICE bool shares_fit(const Band& band, const Sequence& sequence) {
+  const int key_tiles = ceil_div(sequence.k_length, kBackwardKeysSm90);
+  return key_tiles <= kMostShareTiles && shares_before(Mask(band, sequence), key_tiles) <=
+                                             2 * with_room_for_shares(ceil_div(sequence.q_length, kBackwardRows));
+}
 
 // For one tile of queries of one head, in backward.
 struct alignas(16) RowTerms {
@@ -117,6 +119,20 @@ struct BackwardPlan {
   RowTerms* row_terms;
   float* grad_q_sums;  // kBackwardRows x padded_key_dim, in the order of the registers that add to them; or the shares
   int* turns;          // if deterministic: for each part of the columns, the key tile that may add next
+
+  TORCHWELD_HOST_DEVICE bool stores_shares(const Band& band, const Sequence& sequence) const {
+    return shares == Shares::kAlways || (shares == Shares::kWhereTheyFit && shares_fit(band, sequence));
+  }
+
+  // These count in units of all heads, for the sequence that starts with `first_row_tile`: where its sums start, and
+  // where a key tile's share of row tile 0 would be.
+  TORCHWELD_HOST_DEVICE int first_sums(int first_row_tile) const {
+    return shares == Shares::kNever ? first_row_tile : with_room_for_shares(first_row_tile);
+  }
+  TORCHWELD_HOST_DEVICE int share_origin(int first_row_tile, const Mask& mask, int key_tile) const {
+    return 2 * first_sums(first_row_tile) + shares_before(mask, key_tile) -
+           row_tiles_of(mask, key_tile, kBackwardKeysSm90).begin;
+  }
 };
 
 namespace planning {
@@ -165,17 +181,12 @@ inline int choose_members(int group, int64_t items_of_groups, int64_t item_bytes
   return members;
 }
 
-inline Shares choose_shares(const Geometry& geometry, int tile_keys) {
-  const int key_tiles = ceil_div(geometry.k_tokens, tile_keys);
-  if (!geometry.is_uniform() || key_tiles > Shares::kMostKeyTiles) return {};
-  const Mask mask(geometry.band, Schedule::whole_entry(geometry, 0));
-  Shares shares{key_tiles};
-  for (int tile = 0; tile < key_tiles; ++tile) {
-    shares.row_tiles[tile] = row_tiles_of(mask, tile, tile_keys);
-    shares.first[tile + 1] = shares.first[tile] + shares.row_tiles[tile].size();
-  }
-  // At most a quarter more memory than the sums, which admits 512 causal tokens.
-  return 2 * shares.first[key_tiles] <= 5 * ceil_div(geometry.q_tokens, kBackwardRows) ? shares : Shares{};
+inline Shares choose_shares(const Geometry& geometry) {
+  if (geometry.is_uniform())
+    return shares_fit(geometry.band, Schedule::whole_entry(geometry, 0)) ? Shares::kAlways : Shares::kNever;
+  constexpr int64_t kLongestMean = 640;  // beyond it, the sequences that fit hold little of the work
+  const bool many_are_short = int64_t{geometry.batch} * geometry.k_tokens <= kLongestMean * geometry.sequences();
+  return many_are_short ? Shares::kWhereTheyFit : Shares::kNever;
 }
 
 // Heads share tiles when that makes markedly fewer of them, as for the few queries of generation.
@@ -236,8 +247,8 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
   const int tile_keys = kernel.tile_keys, most_blocks = kernel.most_blocks;
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
-  if (kernel.can_store_shares && !knob("SUMS")) plan.shares = planning::choose_shares(geometry, tile_keys);
-  const bool chained = deterministic && plan.shares.key_tiles == 0;
+  if (kernel.can_store_shares) plan.shares = planning::choose_shares(geometry);
+  const bool chained = deterministic && plan.shares != Shares::kAlways;
   const Tiling key_tiling = planning::make_tiling(geometry, true, tile_keys, arena);
   const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim;
   const int64_t queries =
@@ -245,22 +256,20 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
                int64_t{geometry.band.left} + geometry.band.right + tile_keys);
   plan.members = planning::choose_members(sizes.group(), int64_t{key_tiling.capacity} * sizes.k_heads,
                                           queries * token_bytes, most_blocks);
-  if (knob("MEMBERS")) plan.members = knob("MEMBERS");  // KNOB
 
   // In a fixed order, a key tile trails the one before it by a few steps. With this many lanes running at once, it is
   // drawn about that much later, and does not hold an SM while it waits.
   constexpr int kTrailingSteps = 3;
   const int64_t cached_tokens =
-      chained ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : (knob("CACHE", 8) << 20) / token_bytes;
+      chained ? int64_t{most_blocks} * kTrailingSteps * 2 * kBackwardRows : planning::kCacheBytes / token_bytes;
   plan.schedule = planning::make_schedule(geometry, key_tiling, sizes.q_heads / plan.members,
                                           cached_tokens / plan.members, chained, most_blocks, arena);
   const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
   const bool fits_spare = row_tiles * sizeof(RowTerms) <= spare.size();
   plan.row_terms = fits_spare ? reinterpret_cast<RowTerms*>(spare.data()) : arena.take<RowTerms>(row_tiles);
-  const int64_t shares =
-      planning::narrow(int64_t{geometry.batch} * plan.shares.first[plan.shares.key_tiles] * sizes.q_heads);
-  plan.grad_q_sums =
-      arena.take<float>((plan.shares.key_tiles > 0 ? shares : 2 * row_tiles) * kBackwardRows * plan.padded_key_dim / 2);
+  const int64_t sums = int64_t{plan.first_sums(plan.row_tiling.capacity)} * sizes.q_heads;
+  planning::narrow(plan.shares == Shares::kNever ? sums : 2 * sums);
+  plan.grad_q_sums = arena.take<float>(sums * kBackwardRows * plan.padded_key_dim);
   plan.turns = chained ? arena.take<int>(kMostGradQParts * row_tiles) : nullptr;
   return plan;
 }

@@ -52,17 +52,25 @@ class Block {
     return blockIdx.x % params_.plan.row_tiles * params_.plan.tile_rows;
   }
 
-  // The page that holds a token within the request's length, or -1.
-  __device__ __forceinline__ int page_of(int request, int token) const {
-    const int64_t page = load(params_.block_table, int64_t{request} * params_.table_pages + token / params_.page_size);
-    if (page >= 0 && page < params_.pages) return page;
+  // A table entry as two words. Nothing waits for them until `page_in` is called.
+  __device__ __forceinline__ uint2 entry_for(const Piece& piece, int token) const {
+    const AnyIndices& table = params_.block_table;
+    const int64_t index = int64_t{piece.request} * params_.table_pages + token / params_.page_size;
+    const uint32_t* words = static_cast<const uint32_t*>(table.data) + (index << table.is_int64);
+    const bool exists = token < piece.length;
+    return {exists ? __ldg(words) : 0, exists && table.is_int64 ? __ldg(words + 1) : 0};
+  }
+
+  // Gives -1 for a bad entry.
+  __device__ __forceinline__ int page_in(const uint2& entry) const {
+    if (entry.x < params_.pages && entry.y == 0) return entry.x;
     if (first_row() == 0) report().met_bad_page = true;
     return -1;
   }
 
   // These give null for a row that does not exist. `row` counts within the block.
-  __device__ __forceinline__ const uint4* cached_row(const Piece& piece, int token) const {
-    const int page = token < piece.length ? page_of(piece.request, token) : -1;
+  __device__ __forceinline__ const uint4* cached_row(const Piece& piece, int token, const uint2& entry) const {
+    const int page = token < piece.length ? page_in(entry) : -1;
     return page < 0 ? nullptr : piece_at(params_.cache, page, token % params_.page_size, 0);
   }
 
@@ -135,29 +143,36 @@ struct Softmax {
   __device__ __forceinline__ void absorb(const Params& params, const Block& block, const Piece& piece, int warp_row,
                                          int first_key, Accumulator<kKeys>& scores, float (&rescale)[2]) {
     constexpr float kSlack = 6;
-    const float unit = params.scale * kLog2e;
-    scores.for_each([&](float& score, int, int) { score *= unit; });
-    if (first_key + kKeys > piece.length - params.queries + 1) {
+    float unit = params.scale * kLog2e;
+    if (first_key + kKeys > piece.length - params.queries + 1 || !(unit > 0)) {
       const int ends[] = {block.visible_end(piece, warp_row + row_in_warp(0)) - first_key - first_column(),
                           block.visible_end(piece, warp_row + row_in_warp(1)) - first_key - first_column()};
-      scores.for_each(
-          [&](float& score, int half, int slot) { score = column_distance(slot) < ends[half] ? score : -kInfinity; });
+      scores.for_each([&](float& score, int half, int slot) {
+        score = column_distance(slot) < ends[half] ? score * unit : -kInfinity;
+      });
+      unit = 1;
     }
+    float tops[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float tops[] = {scores(half, 0), scores(half, 1)};
+      float pair[] = {scores(half, 0), scores(half, 1)};
 #pragma unroll
-      for (int slot = 2; slot < scores.kSlots; ++slot) tops[slot % 2] = fmaxf(tops[slot % 2], scores(half, slot));
-      const float top = reduce_lanes(fmaxf(tops[0], tops[1]), kQuad, Max{});
-      const bool moves = top > origin[half] + kSlack;
-      rescale[half] = moves ? fast_exp2(origin[half] - top) : 1.f;
-      origin[half] = moves ? top : origin[half];
-      sum[half] *= rescale[half];
-      const float finite_origin = origin[half] == -kInfinity ? 0.f : origin[half];
-#pragma unroll
-      for (int slot = 0; slot < scores.kSlots; ++slot)
-        sum[half] += scores(half, slot) = fast_exp2(scores(half, slot) - finite_origin);
+      for (int slot = 2; slot < scores.kSlots; ++slot) pair[slot % 2] = fmaxf(pair[slot % 2], scores(half, slot));
+      tops[half] = fmaxf(pair[0], pair[1]) * unit;
+      rescale[half] = 1;
     }
+    if (__any_sync(kWholeWarp, tops[0] > origin[0] + kSlack || tops[1] > origin[1] + kSlack)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float top = fmaxf(reduce_lanes(tops[half], kQuad, Max{}), origin[half]);
+        rescale[half] = top == origin[half] ? 1.f : fast_exp2(origin[half] - top);
+        origin[half] = top;
+        sum[half] *= rescale[half];
+      }
+    }
+    const float finite[] = {origin[0] == -kInfinity ? 0.f : origin[0], origin[1] == -kInfinity ? 0.f : origin[1]};
+    scores.for_each(
+        [&](float& score, int half, int) { sum[half] += score = fast_exp2(fmaf(score, unit, -finite[half])); });
   }
 
   // Gives the factors that normalise the sums of values.

@@ -1,5 +1,6 @@
 // Attention on CUDA tensors: routing, workspaces and launches.
 #include "ops/common/cuda.h"
+#include "kernels/attention/accumulate.h"
 #include "kernels/attention/dropout.h"
 #include "kernels/attention/params.h"
 #include "ops/attention/shapes.h"
@@ -164,9 +165,37 @@ Gradients cuda_backward(const BackwardCall& backward) {
   return {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink};
 }
 
+// PyTorch's own kernels reach only half of the bandwidth when dtypes are mixed.
+void cuda_accumulate(const Tensor& sums, const Tensor& part, const OptionalTensor& shares) {
+  const auto is_float = [&](const Tensor& tensor) {
+    return tensor.dtype() == at::kFloat && tensor.device() == part.device();
+  };
+  const bool is_plain =
+      part.dim() >= 3 && part.numel() > 0 && part[0].numel() < int64_t{1} << 33 && part.size(-1) % 8 == 0 &&
+      at::isReducedFloatingType(part.scalar_type()) && part.element_size() == 2 && part.is_contiguous() &&
+      is_aligned(part) && is_float(sums) && sums.sizes() == part.sizes() && sums[0].is_contiguous() &&
+      is_aligned(sums) && sums.stride(0) % 4 == 0 &&
+      (!is_given(shares) || (is_float(*shares) && shares->sizes() == part.sizes().slice(0, part.dim() - 1)));
+  if (!is_plain) return aten_accumulate(sums, part, shares);
+  const CudaScope cuda(part);
+  const Problem problem{.op = "attention", .dtype = dtype_of(part), .key_dim = 8, .value_dim = 8};
+  if (route_quietly(problem, cuda.gpu().capability, "auto") == Backend::kAten)
+    return aten_accumulate(sums, part, shares);
+  const Tensor dense_shares = contiguous_or_undefined(shares);
+  cuda.launch(launch_accumulate, {.dtype = problem.dtype,
+                                  .batch = static_cast<int>(part.size(0)),
+                                  .pieces = static_cast<int>(part[0].numel() / 8),
+                                  .pieces_in_row = static_cast<int>(part.size(-1) / 8),
+                                  .sums = sums.data_ptr<float>(),
+                                  .batch_stride = sums.stride(0),
+                                  .part = part.data_ptr(),
+                                  .shares = floats_or_null(dense_shares)});
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torchweld, CUDA, library) {
+  library.impl("_accumulate_", TORCH_FN(cuda_accumulate));
   Forward::implement<cuda_forward>(library, "_attention_fwd");
   Float8Forward::implement<cuda_float8>(library, "_attention_fp8");
   Backward::implement<cuda_backward>(library, "_attention_bwd");

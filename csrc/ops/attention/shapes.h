@@ -112,6 +112,9 @@ Results call_forward(const Float8Call& call);
 // Runs the call in bfloat16, with the descales multiplied in.
 Results widened_forward(const Float8Call& float8);
 
+// Adds `part` to `sums`. With `shares`, one for each row, it moves `sums` so far towards `part` instead.
+void aten_accumulate(const Tensor& sums, const Tensor& part, const OptionalTensor& shares);
+
 Results aten_forward(const Call& call);
 Gradients aten_backward(const BackwardCall& call);
 

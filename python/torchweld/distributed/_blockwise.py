@@ -35,11 +35,11 @@ def _take(tensor: Tensor, rows: Rows) -> Tensor:
     return tensor[:, rows]
 
 
-def _add(sums: Tensor, rows: Rows, values: Tensor) -> None:
-    if isinstance(rows, slice):
-        sums[:, rows].add_(values)
-    else:
-        sums.index_add_(1, rows, values.to(sums.dtype))
+def _add(sums: Tensor, rows: Rows, part: Tensor, shares: Tensor | None = None) -> None:
+    chosen = sums[:, rows]
+    torch.ops.torchweld._accumulate_(chosen, part, shares)
+    if not isinstance(rows, slice):
+        sums[:, rows] = chosen
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,7 @@ def _operands(queries: Sequence[Tensor], keys: Sequence[Tensor], up_weight: Tens
 def _merge(out: Tensor, lse: Tensor, rows: Rows, part: Tensor, part_lse: Tensor) -> None:
     """Both lse are [batch, tokens, heads] here."""
     lse[:, rows] = merged_lse = torch.logaddexp(lse[:, rows], part_lse)
-    share = (part_lse - merged_lse).exp_().masked_fill_(part_lse.isneginf(), 0)
-    merged = out[:, rows].lerp_(part.to(out.dtype), share.unsqueeze(3))
-    if not isinstance(rows, slice):
-        out[:, rows] = merged
+    _add(out, rows, part, (part_lse - merged_lse).exp_().masked_fill_(part_lse.isneginf(), 0))
 
 
 class Blockwise(torch.autograd.Function):

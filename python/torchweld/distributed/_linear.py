@@ -53,13 +53,13 @@ class _SequenceParallelLinear(torch.autograd.Function):
         with torch.autocast(gradient.device.type, enabled=False):
             # The gathering runs beside the first product, and the scattering beside the second.
             gathering = [ranks.all_gather(tensor) for tensor in shard]
-            by_rank = ranks.size, len(gradient) // ranks.size
-            scattering = ranks.reduce_scatter((gradient @ weight).unflatten(0, by_rank)) if wants_x else None
+            parts = (gradient @ weight).unflatten(0, (ranks.size, len(gradient) // ranks.size)) if wants_x else None
+            whole = [pending.wait().flatten(0, 1) for pending in gathering]
+            scattering = None if parts is None else ranks.reduce_scatter(parts)
             grad_weight = None
             if wants_weight:
-                whole = [pending.wait().flatten(0, 1) for pending in gathering]
                 grad_weight = gradient.T @ (whole[0] if len(whole) == 1 else _widened(whole[0], whole[1], weight.dtype))
-                del whole
+            del whole, parts
             return scattering and scattering.wait(), grad_weight, gradient.sum(0) if wants_bias else None, None, None
 
 

@@ -25,6 +25,7 @@ class BackwardBlock {
 
   struct Item : BackwardItem {
     int first_target;  // like `first_record`, for the sums or shares of dQ
+    int stores_shares;
     SplitView q;
     SpanView grad_out;
   };
@@ -86,10 +87,13 @@ class BackwardBlock {
           item.first_key += rank_in_pair() * kKeys;
           item.unmasked = Mask(params_.geometry.band, work.sequence).queries_of_all(item.first_key, kKeys);
         }
-        item.first_target =
-            !stores_shares()
-                ? item.first_record
-                : params_.plan.shares.origin(work.sequence.batch, work.tile) * params_.sizes.q_heads + item.first_head;
+        const BackwardPlan& plan = params_.plan;
+        const int first_row_tile = plan.schedule.first_tile(plan.row_tiling, params_.geometry, work.entry);
+        item.stores_shares = !kWide && plan.stores_shares(params_.geometry.band, work.sequence);
+        const int first = item.stores_shares
+                              ? plan.share_origin(first_row_tile, Mask(params_.geometry.band, work.sequence), work.tile)
+                              : plan.first_sums(first_row_tile);
+        item.first_target = first * params_.sizes.q_heads + item.first_head;
         item.q = {maps.q, work.sequence.queries()};
         item.grad_out = {maps.grad_out, work.sequence.queries()};
       };
@@ -112,9 +116,10 @@ class BackwardBlock {
     if (row_tiles.size() == 0) return;
     const Range unmasked{uniform(item.unmasked.begin), uniform(item.unmasked.end)};
     const int first_target = uniform(item.first_target), members = params_.plan.members;
+    const bool stores_shares = !kWide && uniform(item.stores_shares);
     BackwardStep step{row_tiles.end - 1};
     uint32_t previous_record = 0;
-    const auto add_previous = [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record); };
+    const auto add_previous = [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record, stores_shares); };
     const auto take = [&]<bool kFirst>() {
       const bool masked = !unmasked.covers(step.first_query(), kBackwardRows);
       take_step.template operator()<kFirst>(step, masked, add_previous);
@@ -146,21 +151,22 @@ class BackwardBlock {
   uint32_t item_turn_ = 0, turn_ = 0;
 
  private:
-  __device__ __forceinline__ bool stores_shares() const { return !kWide && params_.plan.shares.key_tiles > 0; }
+  uint32_t add_turn_ = 0;
+
   __device__ __forceinline__ bool has_adders() const {
-    return kWide ? params_.plan.turns != nullptr : !stores_shares();
+    return kWide ? params_.plan.turns != nullptr : params_.plan.shares != Shares::kAlways;
   }
 
-  __device__ __forceinline__ void add_grad_q(const GradQ& grad_q, uint32_t record) const {
+  __device__ __forceinline__ void add_grad_q(const GradQ& grad_q, uint32_t record, bool stores_shares) {
     shared_.score_ring.release(turn_ - 1);
     if constexpr (kWide)
       arrive_in_partner(shared_.score_ring.drained[shared_.score_ring.stage(turn_ - 1)], lane_index() == 0);
-    if (stores_shares()) {
+    if (stores_shares) {
       const auto scaled = [&](int half, int slot) { return grad_q(half, slot) * params_.scale; };
       return hand_over(make_fragment<T, kGradQColumns>(scaled),
                        part_share<kGradQColumns>(params_.plan, record, warpgroup_));
     }
-    if (has_adders()) shared_.add_rings[warpgroup_].wait(turn_ - 1);
+    if (has_adders()) shared_.add_rings[warpgroup_].wait(add_turn_);
     if constexpr (kStagedVectors > 0) {
 #pragma unroll
       for (int vector = 0; vector < kStagedVectors; ++vector) {
@@ -174,11 +180,12 @@ class BackwardBlock {
     for (int vector = kStagedVectors; vector < kGradQColumns / 8; ++vector) {
       sums.add(vector, warp_in_warpgroup(), grad_q.values + 4 * vector);
     }
-    shared_.add_rings[warpgroup_].release(turn_ - 1, has_adders());
+    shared_.add_rings[warpgroup_].release(add_turn_++, has_adders());
   }
 
   // Opens each step's additions to its warpgroup, in turn if the order is fixed, and sends what was staged.
   __device__ __forceinline__ void add_staged(const Item& item, int warpgroup) {
+    if (item.stores_shares) return;
     Ring<1>& ring = shared_.add_rings[warpgroup];
     const bool is_leader = elect_one();
     int* unannounced = nullptr;
@@ -190,9 +197,9 @@ class BackwardBlock {
           params_.plan.turns ? params_.plan.turns + kMostGradQParts * record + part_of(warpgroup) : nullptr;
       if (next_to_add) item.await_turn(next_to_add, step.row_tile);
       ring.filled[0].arrive();
-      ring.drained[0].wait(turn_++);
+      ring.drained[0].wait(add_turn_++);
       if constexpr (kStagedVectors > 0) {
-        auto& sums = part_sums<kGradQColumns>(params_.plan, record, warpgroup);
+        auto& sums = part_sums<kGradQColumns>(params_.plan, step.record(params_.sizes, item.first_target), warpgroup);
         fence_for_async_reads();  // here, so that the writers need not wait for their stores
         if (is_leader) add_object(reinterpret_cast<PartSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
         commit_stores();

@@ -4,8 +4,9 @@
 // Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes its softmax while the tensor
 //          cores run the other's two products and, where those are short, its own last one. In FP8, two more warps
 //          transpose V.
-// Memory:  Q, and two stages each of K and V: 48 + 96 + 64 KB at 192/128. Results leave straight from registers, so the
-//          next item's loads overlap them. FP8 has two stages of the transposed V too, and takes half the room.
+// Memory:  Q, and two stages each of K and V, or three of narrow heads: 48 + 96 + 64 KB at 192/128. Results leave
+//          straight from registers, so the next item's loads overlap them. FP8 has the transposed V and spilled sums
+//          too.
 #pragma once
 
 #include "kernels/attention/query_rows.cuh"
@@ -13,7 +14,7 @@
 
 namespace torchweld::attention {
 
-template <class T, int kKeyDim, int kValueDim, bool kGeneral, int kKnob>
+template <class T, int kKeyDim, int kValueDim, bool kGeneral>
 class Forward {
  public:
   static constexpr int kNumbers = kNumbersInElement<T>;
@@ -21,7 +22,7 @@ class Forward {
   static constexpr int kKeys = kKeyDim == 256 && !kFloat8 ? 80 : 128;
   static constexpr int kProducerRegisters = kFloat8 ? 24 : 40;
   static constexpr int kKeySlab = 64 / kNumbers, kValueSlab = kValueDim / kNumbers < 64 ? 32 : 64;
-  static constexpr int kStages = kKnob == 1 && kKeyDim <= 128 ? 3 : 2;
+  static constexpr int kStages = !kFloat8 && kKeyDim <= 96 ? 3 : 2;
   // Where the softmax takes longer than the products, and there are registers for two tiles of weights.
   static constexpr bool kOverlapsValues = !kGeneral && (kFloat8 ? kValueDim <= 128 : kKeyDim <= 96);
 
@@ -235,19 +236,14 @@ cudaError_t launch_forward_variant(const ForwardParams& params, cudaStream_t str
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream) {
   return with_variant_of_size<kKeyDim>(params, [&]<class T, bool kGeneral>() {
-    if constexpr (kKeyDim <= 96 && !kGeneral && std::is_same_v<T, bfloat16>)
-      if (knob("FWD")) return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 1>>(params, stream);
-    return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, 0>>(params, stream);
+    return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral>>(params, stream);
   });
 }
 
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_float8_kernel(const ForwardParams& params, cudaStream_t stream) {
-  if constexpr (kKeyDim == 128 || kKeyDim == 192)
-    if (knob("FWD")) return launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 1>>(params, stream);
-  return params.is_general()
-             ? launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, true, 0>>(params, stream)
-             : launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false, 0>>(params, stream);
+  return params.is_general() ? launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, true>>(params, stream)
+                             : launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false>>(params, stream);
 }
 
 }  // namespace torchweld::attention

@@ -6,6 +6,13 @@
 
 namespace torchweld::sm90 {
 
+// An L2 policy for data that is read once: its lines replace each other, and not what other kernels left there.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // One span of a HeadMap. Tokens count from the span's start; those past its end read as zeros and are not written.
 class SpanView {
  public:
@@ -25,20 +32,14 @@ class SpanView {
         : "memory");
   }
 
-  // To the same address in both blocks of a cluster of two, counting on the barrier of each.
-  __device__ __forceinline__ void load_box_for_pair(uint32_t destination, int token, int head, int feature,
-                                                    Barrier& barrier) const {
+  __device__ __forceinline__ void load_box(uint32_t destination, int token, int head, int feature, Barrier& barrier,
+                                           uint64_t policy) const {
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
         "[%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
         "l"(descriptor_), "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(barrier.address()),
-        "h"(uint16_t{3})
+        "l"(policy)
         : "memory");
-  }
-
-  __device__ __forceinline__ void prefetch_box(int token, int head, int feature) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
-                 "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
   }
 
   template <class AnyTile>
@@ -52,7 +53,10 @@ class SpanView {
   // Brings boxes into L2, for a load whose destination is still in use.
   __device__ __forceinline__ void prefetch(int token, int head, int features, int box_features = 64) const {
 #pragma unroll 1
-    for (int feature = 0; feature < features; feature += box_features) prefetch_box(token, head, feature);
+    for (int feature = 0; feature < features; feature += box_features) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
+                   "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
+    }
   }
 
   template <int kRows>

@@ -62,20 +62,21 @@ class Decoder {
   }
 
   // Pages are looked up a step before their rows are copied.
-  __device__ __forceinline__ void look_up(const Piece& piece, int token, int end) {
+  __device__ __forceinline__ void look_up(const Piece& piece, int token) {
 #pragma unroll
     for (int index = 0; index < kRowsOfThread; ++index)
-      sources_[index] = token < end ? block_.cached_row(piece, token + copied_row(index)) : nullptr;
+      entries_[index] = block_.entry_for(piece, token + copied_row(index));
   }
 
   __device__ __forceinline__ void start_copy(const Piece& piece, int token, int end, int stage_index) {
     if (token < end) {
 #pragma unroll
       for (int index = 0; index < kRowsOfThread; ++index)
-        copy_row(params_, stage(stage_index), copied_row(index), sources_[index]);
+        copy_row(params_, stage(stage_index), copied_row(index),
+                 block_.cached_row(piece, token + copied_row(index), entries_[index]));
     }
     commit_copies();
-    look_up(piece, token + kKeys, end);
+    look_up(piece, token + kKeys);
   }
 
   __device__ __forceinline__ void await_stage() const {
@@ -123,7 +124,7 @@ class Decoder {
   __device__ __forceinline__ void compute(const Piece& piece) {
     const int begin = piece.tiles.begin * kTile, end = min(piece.tiles.end * kTile, piece.length);
     const int ahead = (stages_ - 1) * kKeys;
-    look_up(piece, begin, end);
+    look_up(piece, begin);
     __syncthreads();  // the last piece's stages have been read
     for (int index = 0; index < stages_ - 1; ++index) start_copy(piece, begin + index * kKeys, end, index);
     const auto queries = load_queries(piece);
@@ -151,7 +152,7 @@ class Decoder {
   Shared& shared_;
   const Block block_;
   const int stages_;
-  const uint4* sources_[kRowsOfThread];
+  uint2 entries_[kRowsOfThread];
 };
 
 template <class Kernel>

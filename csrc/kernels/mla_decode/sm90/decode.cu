@@ -1,10 +1,8 @@
 // Paged MLA decoding on Hopper.
 //
-// Tiling:  a block takes 64 rows, and streams its run in tiles of 64 tokens. Two blocks of one worker form a cluster
-//          where they can, and each loads half of a tile for both.
-//          A tile comes in three parts: 192 features each at 576/512, or 128, 128 and 64 at 320/256.
-// Roles:   one warpgroup makes scores and weights. Two more sum half of the value columns each; the second lags by a
-// tile,
+// Tiling:  a block takes 64 rows, and streams its run in tiles of 64 tokens. A tile comes in three parts: 192 features
+// each at 576/512, or 128, 128 and 64 at 320/256. Roles:   one warpgroup makes scores and weights. Two more sum half of
+// the value columns each; the second lags by a tile,
 //          so that its product runs under the softmax. A warp for each part loads it: by TMA or, for queries, last
 //          tiles and pages that are no multiple of 8, by cp.async.
 // Memory:  a ring of eight parts of 24 KB, through which the queries come too. Their first two parts then stay in
@@ -12,7 +10,6 @@
 #include <numeric>
 
 #include "kernels/common/sm90/gemm.cuh"
-#include "kernels/common/sm90/pair.cuh"
 #include "kernels/common/sm90/tma.cuh"
 #include "kernels/mla_decode/block.cuh"
 
@@ -26,7 +23,6 @@ constexpr int kSummers = 2, kThreads = (kSummers + 2) * kWarpgroupThreads, kPart
 struct Loading {
   HeadMap cache;
   int box_rows;  // 0: no TMA
-  bool is_paired;
   int knob;
 };
 
@@ -57,13 +53,12 @@ class Decoder {
     if (threadIdx.x == kWarpSize) {
       for (int slot = 0; slot < kSlots; ++slot) {
         shared_.filled[slot].init(kWarpSize);
-        shared_.drained[slot].init(kSummers * (kWarpgroupThreads + loading_.is_paired * kWarpgroupWarps));
+        shared_.drained[slot].init(kSummers * kWarpgroupThreads);
       }
       for (int index = 0; index < kTurns * kSummers; ++index)
         shared_.weighed[index / kSummers][index % kSummers].init(kWarpgroupThreads);
     }
     publish_barriers();
-    if (loading_.is_paired) sync_pair();
 
     const int warpgroup = warpgroup_index();
     if (warpgroup < kSummers) {
@@ -77,7 +72,6 @@ class Decoder {
       const int warp = uniform(warp_in_warpgroup());
       if (warp < kParts) block_.for_each_piece([&](const Piece& piece) { load(piece, warp); });
     }
-    if (loading_.is_paired) sync_pair();
   }
 
  private:
@@ -99,11 +93,9 @@ class Decoder {
     return shared_.filled[slot(part)];
   }
 
-  // A lane looks up two rows, and the warp copies four at a time.
-  template <class SourceOf>
-  __device__ __forceinline__ void copy_part(int part, const SourceOf& source_of) const {
-    const auto low = reinterpret_cast<uintptr_t>(source_of(lane_index()));
-    const auto high = reinterpret_cast<uintptr_t>(source_of(kWarpSize + lane_index()));
+  // A lane brings the addresses of two rows, and the warp copies four rows at a time.
+  __device__ __forceinline__ void copy_part(int part, const uint4* low_row, const uint4* high_row) const {
+    const auto low = reinterpret_cast<uintptr_t>(low_row), high = reinterpret_cast<uintptr_t>(high_row);
     Barrier& filled = acquire(part);
 #pragma unroll 2
     for (int first = 0; first < kTile; first += kWarpSize / 8) {
@@ -117,40 +109,36 @@ class Decoder {
   // A lane moves one box.
   __device__ __forceinline__ void load_part(const Piece& piece, int first_token, int part) const {
     const int slab = lane_index() % Part::kSlabs, row = lane_index() / Part::kSlabs * loading_.box_rows;
-    const bool is_mine = row < kTile && slab < slabs_in(part) &&
-                         (!loading_.is_paired || (lane_index() + part + turn_) % 2 == rank_in_pair());
-    const auto view_at = [&](int token) {
-      return SpanView(loading_.cache, {max(block_.page_of(piece.request, token), 0), 0, params_.page_size});
-    };
-    const int token = first_token + row, later = token + (loading_.knob >> 4) * kTile,
-              feature = part * kWidth + 64 * slab;
-    if (is_mine && later != token && later < min(piece.tiles.end * kTile, piece.length))
-      view_at(later).prefetch_box(later % params_.page_size, 0, feature);
-    const SpanView view = view_at(is_mine ? token : first_token);
-    const int in_page = token % params_.page_size;
-    Barrier& filled = acquire(part).expecting(lane_index() == 0 ? slabs_in(part) * sizeof(Slab) : 0);
+    const bool is_mine = row < kTile && slab < slabs_in(part);
+    const int token = first_token + is_mine * row, in_page = token % params_.page_size;
+    const int page = max(block_.page_in(block_.entry_for(piece, token)), 0);
+    const SpanView view(loading_.cache, {page, 0, params_.page_size});
+    Barrier& filled = acquire(part).expecting(is_mine ? loading_.box_rows * Slab::kRowBytes : 0);
     const uint32_t destination = shared_.slots[slot(part)].slab(slab).address() + row * Slab::kRowBytes;
-    if (is_mine && loading_.is_paired) view.load_box_for_pair(destination, in_page, 0, feature, filled);
-    if (is_mine && !loading_.is_paired) view.load_box(destination, in_page, 0, feature, filled);
+    if (is_mine && loading_.knob & 4)
+      view.load_box(destination, in_page, 0, part * kWidth + 64 * slab, filled);
+    else if (is_mine)
+      view.load_box(destination, in_page, 0, part * kWidth + 64 * slab, filled, evict_first());
   }
 
   __device__ __forceinline__ void load(const Piece& piece, int part) {
+    const int lane = lane_index();
+    copy_part(part, block_.query_row(piece, lane), block_.query_row(piece, kWarpSize + lane));
+    ++turn_;
 #pragma unroll 1
-    for (int tile = piece.tiles.begin - 1; tile < piece.tiles.end; ++tile, ++turn_) {
-      const bool is_queries = tile < piece.tiles.begin;
-      if (!is_queries && comes_by_tma(piece, tile)) {
+    for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, ++turn_) {
+      if (comes_by_tma(piece, tile)) {
         load_part(piece, tile * kTile, part);
       } else {
-        copy_part(part, [&](int row) {
-          return is_queries ? block_.query_row(piece, row) : block_.cached_row(piece, tile * kTile + row);
-        });
+        const int low = tile * kTile + lane, high = low + kWarpSize;
+        const uint2 entries[] = {block_.entry_for(piece, low), block_.entry_for(piece, high)};
+        copy_part(part, block_.cached_row(piece, low, entries[0]), block_.cached_row(piece, high, entries[1]));
       }
     }
   }
 
-  __device__ __forceinline__ const Part& await_part(int part, bool needs_fence = false) const {
+  __device__ __forceinline__ const Part& await_part(int part) const {
     shared_.filled[slot(part)].wait(lap(part));
-    if (needs_fence) fence_for_async_reads();
     return shared_.slots[slot(part)];
   }
 
@@ -168,18 +156,22 @@ class Decoder {
     const int begin = uniform(piece.tiles.begin), end = uniform(piece.tiles.end);
 #pragma unroll 1
     for (int tile = begin; tile < end; ++tile, ++turn_) {
-      const bool was_copied = !comes_by_tma(piece, tile);
+      if (!comes_by_tma(piece, tile)) {
+        for (int part = 0; part < kParts; ++part) await_part(part);
+        fence_for_async_reads();
+      }
       Accumulator<kTile> scores;
-      multiply<T>(scores, queries[0], rows(await_part(0, was_copied)));
-      multiply_add<T>(scores, queries[1], rows(await_part(1, was_copied)));
-      await_part(2, was_copied);
+      multiply<T>(scores, queries[0], rows(await_part(0)));
+      multiply_add<T>(scores, queries[1], rows(await_part(1)));
+      await_part(2);
       multiply_add<T>(scores, rows(shared_.last_of_queries), rows(last_part()));
       const int lag = loading_.knob & 3;
-      Barrier& lagging = shared_.weighed[(turn_ + kTurns - 1) % kTurns][1];
+      auto& lagging = shared_.weighed[(turn_ + kTurns - 1) % kTurns];
       finish<1>();
-      lagging.arrive(lag == 1 && tile > begin);
+      lagging[1].arrive(lag == 1 && tile > begin);
+      lagging[0].arrive(lag == 3 && tile > begin);
       finish(scores);
-      lagging.arrive(lag == 2 && tile > begin);
+      lagging[1].arrive(lag >= 2 && tile > begin);
 
       float factors[2];
       softmax.absorb(params_, block_, piece, warp_row(), tile * kTile, scores, factors);
@@ -191,7 +183,7 @@ class Decoder {
         publish(factors, shared_.normalizers[turn_ % kTurns]);
       }
       fence_for_async_reads();
-      shared_.weighed[turn_ % kTurns][0].arrive();
+      shared_.weighed[turn_ % kTurns][0].arrive(lag != 3 || tile == end - 1);
       shared_.weighed[turn_ % kTurns][1].arrive(!lag || tile == end - 1);
     }
   }
@@ -202,13 +194,8 @@ class Decoder {
 
   // A summing warpgroup shares the last part, and speaks for both about the one that is its own.
   __device__ __forceinline__ void release(int own_part) {
-    __syncwarp();
 #pragma unroll
-    for (const int part : {own_part, own_part, 2}) {
-      Barrier& drained = shared_.drained[slot(part)];
-      drained.arrive();
-      if (loading_.is_paired) arrive_in_partner(drained, lane_index() == 0);
-    }
+    for (const int part : {own_part, own_part, 2}) shared_.drained[slot(part)].arrive();
     ++turn_;
   }
 
@@ -256,14 +243,12 @@ cudaError_t launch_sm90(const Params& params, cudaStream_t stream) {
   loading.knob = getenv("DEC") ? atoi(getenv("DEC")) : 1;
   if (params.pages > 0 && params.page_size % 8 == 0) {
     loading.box_rows = std::gcd(params.page_size, kTile);
-    loading.is_paired = params.plan.row_tiles % 2 == 0 && !(loading.knob & 4);
     TORCHWELD_TRY(
         make_head_map(loading.cache, params.cache, {params.page_size, 1, params.key_dim}, {loading.box_rows}));
   }
   return with_variant(params, [&]<class T, int kValueDim>() {
     using Kernel = Decoder<T, kValueDim>;
-    const Grid grid{params.plan.workers * params.plan.row_tiles, kThreads, sizeof(typename Kernel::Shared),
-                    loading.is_paired ? 2 : 1};
+    const Grid grid{params.plan.workers * params.plan.row_tiles, kThreads, sizeof(typename Kernel::Shared)};
     return launch(decode_sm90<Kernel>, grid, stream, params, loading);
   });
 }

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/arguments.h"
+#include "kernels/common/integer.h"
+
+namespace torchweld::attention {
+
+// A piece is 8 numbers. All is contiguous and aligned, but that the batch entries of `sums` may lie apart.
+struct AccumulateParams {
+  Dtype dtype;
+  int batch, pieces, pieces_in_row;  // pieces in a batch entry
+  float* sums;
+  int64_t batch_stride;
+  const void* part;
+  const float* shares;  // the part's share of each row's new value; null: the part is added
+};
+
+cudaError_t launch_accumulate(const AccumulateParams& params, cudaStream_t stream);
+
+}  // namespace torchweld::attention
