@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torchweld
 from benchmarks import row_cases
 from benchmarks.harness import Case, Function, random
+from benchmarks.inference import ATTENTION_SHAPES, attention_fp8, delta_rule_token, first_head_group, mla_decode
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from benchmarks.moe import moe
 from torchweld import reference
@@ -42,18 +43,8 @@ def _randoms(*shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
     return tuple(random(*shape) for shape in shapes)
 
 
-def _first_head_group(key_heads: int, tensor: Tensor) -> Tensor:
-    return tensor[:1, :, : tensor.shape[2] // key_heads]
-
-
 def attention() -> Iterator[Case]:
-    for batch, length, heads, key_heads, key_dim, value_dim in [
-        (1, 4096, 128, 128, 192, 128),
-        (1, 16384, 16, 16, 192, 128),
-        (16, 1024, 16, 16, 192, 128),
-        (2, 8192, 32, 8, 128, 128),
-        (2, 8192, 16, 2, 256, 256),
-    ]:
+    for batch, length, heads, key_heads, key_dim, value_dim in ATTENTION_SHAPES:
         pairs = batch * heads * length**2 / 2
         shapes = [(batch, length, *rest) for rest in [(heads, key_dim), (key_heads, key_dim), (key_heads, value_dim)]]
         yield Case(
@@ -70,7 +61,7 @@ def attention() -> Iterator[Case]:
             },
             oracle=partial(reference.attention, causal=True),
             flops=(2 * pairs * (key_dim + value_dim), 2 * pairs * (4 * key_dim + 3 * value_dim)),
-            shrink=partial(_first_head_group, key_heads),
+            shrink=partial(first_head_group, key_heads),
         )
 
 
@@ -96,10 +87,14 @@ def gated_delta_rule() -> Iterator[Case]:
         yield Case(
             name=f"{batch}x{length}, heads {key_heads}/{heads}",
             make_inputs=partial(_delta_inputs, batch, length, key_heads, heads, slowness),
-            contenders={"torchweld": lambda *inputs: torchweld.gated_delta_rule(*inputs)[0], "fla": _fla},
+            contenders={
+                "torchweld": lambda *inputs: torchweld.gated_delta_rule(*inputs)[0],
+                "torchweld, sm80": lambda *inputs: torchweld.gated_delta_rule(*inputs, backend="sm80")[0],
+                "fla": _fla,
+            },
             oracle=lambda *inputs: reference.chunked_gated_delta_rule(*inputs)[0],
             bytes=(head_bytes * (2 * key_heads + 2 * heads), head_bytes * (6 * key_heads + 5 * heads)),
-            shrink=partial(_first_head_group, key_heads),
+            shrink=partial(first_head_group, key_heads),
         )
 
 
@@ -160,7 +155,10 @@ GROUPS = {
     group.__name__: group
     for group in (
         attention,
+        attention_fp8,
+        mla_decode,
         gated_delta_rule,
+        delta_rule_token,
         cross_entropy,
         linear_cross_entropy,
         linear_logprobs,

@@ -10,9 +10,6 @@ from torch import Tensor
 
 Function = Callable[..., Tensor]
 
-CHECK_LIMIT = 0.03
-"""The relative error above which a contender is reported as wrong. The tests hold torchweld to far tighter ones."""
-
 
 @dataclass(frozen=True)
 class Case:
@@ -27,6 +24,10 @@ class Case:
     """The least work of a forward and of a whole step."""
     shrink: Callable[[Tensor], Tensor] = field(default=lambda tensor: tensor)
     """Cuts inputs and results alike to an independent part that the oracle can afford."""
+    has_backward: bool = True
+    """If not, a step is the forward alone."""
+    error_limit: float = 0.03
+    """The relative error above which a result of ours counts as wrong. The tests hold it to tighter ones."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,15 @@ def measure_ceilings() -> Ceilings:
 
 def _step(function: Function, inputs: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
     out = function(*inputs)
-    return [out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], upstream.to(out.dtype))]
+    leaves = [x for x in inputs if x.requires_grad]
+    return [out.detach(), *(torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if leaves else ())]
 
 
-def _as_leaves(inputs: tuple[Tensor, ...], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
-    return tuple(x.detach().to(dtype, copy=True).requires_grad_() if x.is_floating_point() else x for x in inputs)
+def _as_leaves(case: Case, inputs: tuple[Tensor, ...], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+    return tuple(
+        x.detach().to(dtype, copy=True).requires_grad_(case.has_backward) if x.is_floating_point() else x
+        for x in inputs
+    )
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -81,11 +86,11 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 def _measure(
     case: Case, function: Function, inputs: tuple[Tensor, ...], upstream: Tensor, truth: list[Tensor]
 ) -> dict[str, Any]:
-    inputs = _as_leaves(inputs)  # a peer may overwrite them
-    upstream = torch.empty_like(function(*_as_leaves(inputs))).copy_(upstream)  # laid out as this contender likes
+    inputs = _as_leaves(case, inputs)  # a peer may overwrite them
+    upstream = torch.empty_like(function(*_as_leaves(case, inputs))).copy_(upstream)  # laid out as this contender likes
     error = max(_error(case.shrink(x), y) for x, y in zip(_step(function, inputs, upstream), truth, strict=True))
-    forward_ms, _ = clock(lambda: function(*inputs))
-    step_ms, spread = clock(lambda: _step(function, inputs, upstream))
+    forward_ms, spread = clock(lambda: function(*inputs))
+    step_ms, spread = clock(lambda: _step(function, inputs, upstream)) if case.has_backward else (forward_ms, spread)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     _step(function, inputs, upstream)
@@ -110,7 +115,7 @@ def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> I
     out = case.contenders["torchweld"](*inputs)
     upstream = torch.randn_like(out) if out.dim() else torch.ones_like(out)
     del out
-    truth = _step(case.oracle, _as_leaves(tuple(map(case.shrink, inputs)), torch.float32), case.shrink(upstream))
+    truth = _step(case.oracle, _as_leaves(case, tuple(map(case.shrink, inputs)), torch.float32), case.shrink(upstream))
     for name, function in case.contenders.items():
         if not wanted(name):
             continue
@@ -123,6 +128,6 @@ def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> I
             if ours:
                 raise
             row = {"failure": f"{type(failure).__name__}: {failure}"[:200]}
-        if ours and row["error"] > CHECK_LIMIT:
+        if ours and row["error"] > case.error_limit:
             raise AssertionError(f"{case.name}: {name} has relative error {row['error']}")
         yield {"case": case.name, "contender": name} | row

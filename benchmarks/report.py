@@ -71,7 +71,7 @@ def chart(results: dict[str, Row]) -> str:
 
 
 def render() -> dict[Path, str]:
-    results = json.loads(RESULTS.read_text())
+    results = dict(sorted(json.loads(RESULTS.read_text()).items()))
     page = (DOCS / "performance.md").read_text()
     tables = "\n".join(table(group, of_group) for group, of_group in results.items())
     before, after = page.partition(BEGIN)[0], page.partition(END)[2]

@@ -21,7 +21,7 @@ from xml.etree import ElementTree
 from scripts.source_digest import source_digests
 
 RECORD = Path(__file__).resolve().parents[1] / "tests/gpu-record.json"
-SANITIZERS_AT_ONCE = 4
+SANITIZERS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Stage:
     marks: str
     sanitizer: str | None = None
     not_for: tuple[str, ...] = ()
+    shards: int = 1
+    """The ops are dealt to so many processes. A sanitizer's finding counts against all ops of its process."""
 
 
 QUICK = Stage("tests", "gpu and not full")
@@ -37,8 +39,8 @@ FULL = [
     QUICK,
     Stage("full", "gpu and full"),
     # cuBLAS's Hopper kernels fault under racecheck, even in a bare `torch.addmm`.
-    Stage("racecheck", "gpu and sanitize", "racecheck", not_for=("linear_loss",)),
-    *(Stage(tool, "gpu and sanitize", tool) for tool in ("memcheck", "synccheck")),
+    Stage("racecheck", "gpu and sanitize", "racecheck", not_for=("linear_loss",), shards=5),
+    *(Stage(tool, "gpu and sanitize", tool, shards=2) for tool in ("memcheck", "synccheck")),
     # initcheck does not see what TMA stores. The test that fills fresh memory with NaN covers such ops.
     Stage("initcheck", "gpu and sanitize", "initcheck", not_for=("gated_delta_rule", "linear_loss")),
 ]
@@ -54,9 +56,9 @@ def run_stage(stage: Stage, ops: list[str]) -> dict[str, dict[str, int]]:
         # initcheck must also see PyTorch's kernels, which initialise our inputs.
         only_ours = [] if stage.sanitizer == "initcheck" else ["--kernel-name", "kns=torchweld"]
         sanitizer = ["compute-sanitizer", "--tool", stage.sanitizer, "--error-exitcode", "1", "--print-limit", "10"]
-        command = [*sanitizer, *only_ours, *command]
+        command = [*sanitizer, *only_ours, *command, "tests/contract", "tests/ops"]
     else:
-        command += ["--numprocesses", "auto", "--maxprocesses", "12", "--dist", "loadgroup"]
+        command += ["--numprocesses", "auto", "--maxprocesses", "10", "--dist", "loadgroup"]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         result = subprocess.run([*command, f"--junitxml={report}"], env=environment, capture_output=True, text=True)
@@ -128,17 +130,16 @@ def main() -> None:
             record[op] = identity | {"stages": {}}
 
     stages = FULL if options.full else [QUICK]
-    # Sanitizers keep one core busy each, so they run side by side, an op at a time, while pytest has the others.
+    # Sanitizers keep one core busy each, so they run side by side while pytest has the others.
     with ThreadPoolExecutor(1) as for_pytest, ThreadPoolExecutor(SANITIZERS_AT_ONCE) as for_sanitizers:
         jobs: dict[Future[dict[str, dict[str, int]]], Stage] = {}
         for stage in stages:
             pending = [
                 op for op in ops if op not in stage.not_for and not (options.full and has_passed(record[op], stage))
             ]
-            if stage.sanitizer:
-                jobs |= {for_sanitizers.submit(run_stage, stage, [op]): stage for op in pending}
-            elif pending:
-                jobs[for_pytest.submit(run_stage, stage, pending)] = stage
+            pool = for_sanitizers if stage.sanitizer else for_pytest
+            shards = (pending[first :: stage.shards] for first in range(stage.shards))
+            jobs |= {pool.submit(run_stage, stage, shard): stage for shard in shards if shard}
         for job in as_completed(jobs):
             for op, counts in job.result().items():
                 record[op]["stages"][jobs[job].name] = counts

@@ -5,7 +5,7 @@ import torchweld
 from tests.registry.mla_decode import SPEC, call
 from tests.support.accuracy import check, rms
 from tests.support.running import map_tensors
-from tests.support.spec import Maker, kernel_targets, on_targets
+from tests.support.spec import Maker, Target, case, kernel_targets, on_targets
 from torchweld.compat import flash_mla
 
 
@@ -103,3 +103,57 @@ def test_flash_mla_has_its_own_defaults():
         flash_mla.flash_mla_with_kvcache(q, cache[:, :, None], table, lengths, 512, metadata, attn_sink=q[0, 0, :, 0])
     with pytest.raises(NotImplementedError, match="one head in k_cache"):
         flash_mla.flash_mla_with_kvcache(q, torch.stack([cache] * 2, 2), table, lengths, 512, metadata)
+
+
+def layer_and_inputs(make, tokens):
+    torch.manual_seed(0)
+    layer = torchweld.nn.MultiLatentAttention(
+        64, 3, q_lora_rank=32, kv_lora_rank=256, device=make.device, dtype=make.dtype
+    )
+    phases = make.uniform(tokens, 32, high=6, dtype=make.wide)
+    cache = torch.full((13, 16, 320), torch.nan, device=make.device, dtype=make.dtype)
+    table = make.indices([[4, 0, 9, 2, 11, 7], [1, 12, 3, 10, 5, 8]])
+    return layer, make.normal(2, tokens, 64), phases.cos(), phases.sin(), cache, table
+
+
+@pytest.mark.parametrize(
+    "target", [case(Target("cpu", "auto", torch.float64)), case(Target("cuda", "auto", torch.bfloat16))]
+)
+@pytest.mark.parametrize("prompts", [(70, 70), (5, 70)], ids=["dense", "packed"])
+def test_cached_generation_equals_the_full_forward_pass(target, prompts):
+    layer, hidden, cos, sin, cache, table = layer_and_inputs(target.maker(), 90)
+    expected = layer(hidden, cos, sin).detach()
+
+    def assert_close(actual, wanted):
+        assert rms(actual - wanted) <= (1e-12 if target.dtype == torch.float64 else 0.015) * rms(wanted)
+
+    if prompts[0] == prompts[1]:
+        assert_close(layer.prefill(hidden[:, :70], cos[:70], sin[:70], cache, table), expected[:, :70])
+    else:
+        packed, angles = torch.cat([hidden[0, :5], hidden[1, :70]])[None], [*range(5), *range(70)]
+        out = layer.prefill(
+            packed, cos[angles], sin[angles], cache, table, cu_seqlens=target.maker().indices([0, 5, 75])
+        )
+        assert_close(out[0], torch.cat([expected[0, :5], expected[1, :70]]))
+    lengths, rows = target.maker().indices(prompts), target.maker().indices([[0], [1]])
+    for count in (1, 8, 2, 1):
+        positions = lengths[:, None] + torch.arange(count, device=target.device)
+        lengths = lengths + count
+        out = layer.decode(hidden[rows, positions], cos[positions], sin[positions], cache, table, lengths)
+        assert_close(out, expected[rows, positions])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "entry", "pattern"),
+    [
+        ([3, 0], 0, "cache_seqlens must count"),
+        ([3, 97], 0, "an entry for every token"),
+        ([3, 3], -1, "must name pages"),
+    ],
+)
+def test_a_bad_index_leaves_the_cache_alone(lengths, entry, pattern):
+    layer, hidden, cos, sin, cache, table = layer_and_inputs(Maker(), 1)
+    table[1, 0] = entry
+    with pytest.raises(ValueError, match=pattern):
+        layer.decode(hidden, cos, sin, cache, table, torch.tensor(lengths))
+    assert cache.isnan().all()

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from examples import train
+from examples import generate, train
 from examples.hybrid_model import HybridModel, Parts
 
 
@@ -34,3 +34,11 @@ def test_an_unusable_text_is_refused(tmp_path, pytestconfig, content, message):
     command = [sys.executable, "-m", "examples.train", tmp_path / "text"]
     result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_generation_continues_what_was_learnt():
+    torch.manual_seed(0)
+    model, text = generate.Model(), torch.tensor(list(b"one two three four " * 20))
+    generate.train(model, text, steps=40)
+    continued = generate.generate(model.requires_grad_(False), text[None, :14], 30, temperature=0)
+    assert torch.equal(continued[0], text[:44])

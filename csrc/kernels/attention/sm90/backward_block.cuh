@@ -170,6 +170,7 @@ class BackwardBlock {
     if constexpr (kStagedVectors > 0) {
 #pragma unroll
       for (int vector = 0; vector < kStagedVectors; ++vector) {
+        if (kKeyDim % 64 != 0 && warpgroup_ * kGradQColumns + 8 * vector >= kKeyDim) break;
         const float* values = grad_q.values + 4 * vector;
         shared_.staged[warpgroup_].vectors[vector][thread_in_warpgroup()] = {values[0], values[1], values[2],
                                                                              values[3]};
@@ -201,7 +202,11 @@ class BackwardBlock {
       if constexpr (kStagedVectors > 0) {
         auto& sums = part_sums<kGradQColumns>(params_.plan, step.record(params_.sizes, item.first_target), warpgroup);
         fence_for_async_reads();  // here, so that the writers need not wait for their stores
-        if (is_leader) add_object(reinterpret_cast<PartSums<kStagedVectors>&>(sums), shared_.staged[warpgroup]);
+        const int vectors =
+            min(kStagedVectors, (params_.sizes.key_dim - warpgroup * kGradQColumns) / 8);  // the rest are zeros
+        if (is_leader && vectors > 0)
+          add_object(reinterpret_cast<PartSums<kStagedVectors>&>(sums), shared_.staged[warpgroup],
+                     vectors * sizeof(sums.vectors[0]));
         commit_stores();
       }
       if (unannounced) {  // a step late, when its additions have long landed

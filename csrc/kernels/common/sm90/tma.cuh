@@ -90,12 +90,12 @@ __device__ __forceinline__ void store_object(Object& global, const Object& share
                : "memory");
 }
 
-// Adds an object made of floats to its global twin.
+// Adds an object made of floats, or its first `bytes`, to its global twin.
 template <class Object>
-__device__ __forceinline__ void add_object(Object& global, const Object& shared) {
+__device__ __forceinline__ void add_object(Object& global, const Object& shared, uint32_t bytes = sizeof(Object)) {
   static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(&global),
-               "r"(shared_address(&shared)), "n"(sizeof(Object))
+               "r"(shared_address(&shared)), "r"(bytes)
                : "memory");
 }
 

@@ -1,10 +1,10 @@
 // Paged MLA decoding on Hopper.
 //
 // Tiling:  a block takes 64 rows, and streams its run in tiles of 64 tokens. A tile comes in three parts: 192 features
-// each at 576/512, or 128, 128 and 64 at 320/256. Roles:   one warpgroup makes scores and weights. Two more sum half of
-// the value columns each; the second lags by a tile,
-//          so that its product runs under the softmax. A warp for each part loads it: by TMA or, for queries, last
-//          tiles and pages that are no multiple of 8, by cp.async.
+//          each at 576/512, or 128, 128 and 64 at 320/256.
+// Roles:   one warpgroup makes scores and weights. Two more sum half of the value columns each; the second lags by a
+//          tile, so that its product runs under the softmax. A warp for each part loads it: by TMA or, for queries,
+//          last tiles and pages that are no multiple of 8, by cp.async.
 // Memory:  a ring of eight parts of 24 KB, through which the queries come too. Their first two parts then stay in
 //          registers, and the third in 24 KB more. Weights overwrite their keys' last 64 features, which are no values.
 #include <numeric>
@@ -23,7 +23,6 @@ constexpr int kSummers = 2, kThreads = (kSummers + 2) * kWarpgroupThreads, kPart
 struct Loading {
   HeadMap cache;
   int box_rows;  // 0: no TMA
-  int knob;
 };
 
 template <class T, int kValueDim>
@@ -115,10 +114,13 @@ class Decoder {
     const SpanView view(loading_.cache, {page, 0, params_.page_size});
     Barrier& filled = acquire(part).expecting(is_mine ? loading_.box_rows * Slab::kRowBytes : 0);
     const uint32_t destination = shared_.slots[slot(part)].slab(slab).address() + row * Slab::kRowBytes;
-    if (is_mine && loading_.knob & 4)
-      view.load_box(destination, in_page, 0, part * kWidth + 64 * slab, filled);
-    else if (is_mine)
+    // Short runs would spend much of their time pushing other kernels' lines out of L2. Long ones lose by the hint.
+    constexpr int kShortRun = 24;
+    if (is_mine && shared_.run.line.share <= kShortRun) {
       view.load_box(destination, in_page, 0, part * kWidth + 64 * slab, filled, evict_first());
+    } else if (is_mine) {
+      view.load_box(destination, in_page, 0, part * kWidth + 64 * slab, filled);
+    }
   }
 
   __device__ __forceinline__ void load(const Piece& piece, int part) {
@@ -165,13 +167,9 @@ class Decoder {
       multiply_add<T>(scores, queries[1], rows(await_part(1)));
       await_part(2);
       multiply_add<T>(scores, rows(shared_.last_of_queries), rows(last_part()));
-      const int lag = loading_.knob & 3;
-      auto& lagging = shared_.weighed[(turn_ + kTurns - 1) % kTurns];
       finish<1>();
-      lagging[1].arrive(lag == 1 && tile > begin);
-      lagging[0].arrive(lag == 3 && tile > begin);
+      shared_.weighed[(turn_ + kTurns - 1) % kTurns][1].arrive(tile > begin);
       finish(scores);
-      lagging[1].arrive(lag >= 2 && tile > begin);
 
       float factors[2];
       softmax.absorb(params_, block_, piece, warp_row(), tile * kTile, scores, factors);
@@ -183,8 +181,8 @@ class Decoder {
         publish(factors, shared_.normalizers[turn_ % kTurns]);
       }
       fence_for_async_reads();
-      shared_.weighed[turn_ % kTurns][0].arrive(lag != 3 || tile == end - 1);
-      shared_.weighed[turn_ % kTurns][1].arrive(!lag || tile == end - 1);
+      shared_.weighed[turn_ % kTurns][0].arrive();
+      shared_.weighed[turn_ % kTurns][1].arrive(tile == end - 1);
     }
   }
 
@@ -240,7 +238,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 cudaError_t launch_sm90(const Params& params, cudaStream_t stream) {
   Loading loading{};
-  loading.knob = getenv("DEC") ? atoi(getenv("DEC")) : 1;
   if (params.pages > 0 && params.page_size % 8 == 0) {
     loading.box_rows = std::gcd(params.page_size, kTile);
     TORCHWELD_TRY(
