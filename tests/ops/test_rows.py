@@ -50,6 +50,14 @@ def test_blocks_that_take_many_turns(target, spec, rows, width):
     assert all(torch.equal(again[name], first[name]) for name in first)
 
 
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("width", [24, 97, 1536])
+def test_a_row_does_not_depend_on_its_neighbours(target, width):
+    x = target.maker().normal(300, width)
+    x[::2] += 50  # which sends these rows through a second round of sums
+    assert torch.equal(torchweld.layer_norm(x, width)[1::2], torchweld.layer_norm(x[1::2], width))
+
+
 @on_targets(SPEC, choose=main_targets)
 @each_row_op
 @pytest.mark.parametrize("width", [72, 4099, 20000])

@@ -48,6 +48,8 @@ SWITCHED = {
     "gpt2": {"", "transformer", "wte", "wpe", "ln_1", "attn", "ln_2", "ln_f", "lm_head"},
     "deepseek_v2": LLAMA | EXPERTS | {"shared_experts", "kv_a_layernorm"},
     "deepseek_v3": LLAMA | EXPERTS | {"shared_experts", "kv_a_layernorm", "q_a_layernorm"},
+    "glm4_moe_lite": LLAMA | EXPERTS | {"shared_experts", "kv_a_layernorm", "q_a_layernorm"},
+    "qwen3_5": QWEN3 - {"model"} | {"linear_attn", "language_model", "attn", "norm1", "norm2", "pos_embed"},
     "qwen3_next": QWEN3 - {"mlp"} | EXPERTS | {"shared_expert", "linear_attn"},
     "qwen3_5_text": QWEN3 | {"linear_attn"},
     "qwen3_5_moe": QWEN3 - {"mlp", "model"}
@@ -58,6 +60,7 @@ SWITCHED = {
 SKIPPED = {
     "gemma2": {"embed_tokens": UNKNOWN, "mlp": "its activation is not SiLU"},
     "gpt2": {"mlp": UNKNOWN},
+    "qwen3_5": {"mlp": UNKNOWN},
     "qwen3_5_moe": {"mlp": UNKNOWN},
 }
 

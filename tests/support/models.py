@@ -83,8 +83,10 @@ FAMILIES = {
     | {"initializer_range": 0.08, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None},
     "deepseek_v2": _DENSE | _LATENT | {"q_lora_rank": None},
     "deepseek_v3": _DENSE | _LATENT | {"q_lora_rank": 40, "rope_parameters": _YARN},
+    "glm4_moe_lite": _DENSE | _LATENT | {"q_lora_rank": 40, "rope_interleave": False},
     "qwen3_next": _DENSE | _SHARED | _HYBRID,
     "qwen3_5_text": _DENSE | _HYBRID,
+    "qwen3_5": _IMAGES | {"text_config": _DENSE | _HYBRID, "vision_config": _TOWER | {"num_position_embeddings": 16}},
     "qwen3_5_moe": _IMAGES
     | {"text_config": _DENSE | _SHARED | _HYBRID, "vision_config": _TOWER | {"num_position_embeddings": 16}},
     "qwen2_5_vl": _IMAGES

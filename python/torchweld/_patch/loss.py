@@ -109,7 +109,6 @@ RULES = [
             gemma2="Gemma2ForCausalLM",
             gpt2="GPT2LMHeadModel",
             qwen3_moe="Qwen3MoeForCausalLM",
-            qwen2_vl="Qwen2VLForConditionalGeneration",
             qwen2_5_vl="Qwen2_5_VLForConditionalGeneration",
             qwen3_5="Qwen3_5ForConditionalGeneration",
             qwen3_5_moe="Qwen3_5MoeForConditionalGeneration",
