@@ -94,7 +94,7 @@ SPEC = OpSpec(
         (lambda call: {"initial_state": call["initial_state"][1:]}, ValueError, r"initial_state .* = \[4, 40, 3\]"),
         (lambda call: {"initial_state": call["initial_state"].half()}, TypeError, "initial_state must be float32"),
         (lambda call: {"cu_seqlens": call["cu_seqlens"][None]}, ValueError, "cu_seqlens must have 1 dimension"),
-        (lambda call: {"cu_seqlens": call["cu_seqlens"][:0]}, ValueError, "cu_seqlens must hold at least"),
+        (lambda call: {"cu_seqlens": call["cu_seqlens"][:0]}, ValueError, "cu_seqlens must start with 0"),
         (lambda call: {"activation": "relu"}, ValueError, 'activation must be None or "silu", but got "relu"'),
     ],
     limits=dict.fromkeys(["out", "final_state", "dx", "dweight", "dbias", "dinitial_state"], POINTWISE),

@@ -111,9 +111,11 @@ template <bool kTransposed, bool kRight = false, class AnyTile>
 __device__ __forceinline__ uint32_t matrix_row_address(const AnyTile& tile, uint32_t first, int step, int vector = 0) {
   const uint32_t lane = lane_index(), row = lane % 8;
   const uint32_t across = kRight ? lane / 16 * 8 : lane & 8, along = kRight ? lane & 8 : lane / 16 * 8;
-  return tile.address() + (kTransposed
-                               ? AnyTile::moved(AnyTile::offset(along + row, first + across), 16 * step, vector)
-                               : AnyTile::moved(AnyTile::offset(first + across + row, along), vector, 16 * step));
+  if constexpr (kTransposed) {
+    return tile.address() + AnyTile::moved(AnyTile::offset(along + row, first + across), 16 * step, vector);
+  } else {
+    return tile.address() + AnyTile::moved(AnyTile::offset(first + across + row, along), vector, 16 * step);
+  }
 }
 
 template <bool kTransposed>

@@ -35,12 +35,7 @@ struct Call {
     checks.that(weight.sym_size(1).sym_gt(0), "weight must have a width of at least 1, but has shape ",
                 weight.sym_sizes());
     checks.parameter("bias", bias, {x.sym_size(2)}, "[channels]");
-    if (is_given(cu_seqlens)) {
-      checks.indices("cu_seqlens", *cu_seqlens);
-      checks.rank("cu_seqlens", *cu_seqlens, 1, "[sequences + 1]");
-      checks.that(cu_seqlens->sym_size(0).sym_gt(0), "cu_seqlens must hold at least its leading 0, but is empty");
-      checks.that(x.sym_size(0).sym_eq(1), "cu_seqlens needs a batch of 1, but x has shape ", x.sym_sizes());
-    }
+    if (is_given(cu_seqlens)) checks.packing("cu_seqlens", *cu_seqlens, x.sym_size(0));
     if (is_given(initial_state)) {
       checks.dtype("initial_state", *initial_state, x.scalar_type());
       checks.shape("initial_state", *initial_state, state_shape(), "[sequences, channels, width - 1]");

@@ -59,9 +59,11 @@ class Forward {
     if (warpgroup_ == kConsumers) {
       shrink_registers<kProducerRegisters>();
       const int warp = uniform(warp_in_warpgroup());
-      if (kFloat8 && warp > 0 && warp <= kTransposingWarps) {
-        if constexpr (kFloat8) shared_.queue.follow([&](const Item& item) { transpose(item, warp - 1); });
-      } else if (warp == 0 && elect_one()) {
+      if constexpr (kFloat8) {
+        if (warp > 0 && warp <= kTransposingWarps)
+          return shared_.queue.follow([&](const Item& item) { transpose(item, warp - 1); });
+      }
+      if (warp == 0 && elect_one()) {
         shared_.queue.lead(
             params_.geometry, params_.plan.schedule,
             [&](uint32_t turn) { return params_.plan.schedule.draw(turn == 0); },
