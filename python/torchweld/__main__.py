@@ -38,6 +38,10 @@ def _typical_calls(device: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
     }
 
 
+def _typical_options(op: str) -> dict[str, Any]:
+    return {"scale": 1.0} if op == "mla_decode" else {}
+
+
 def _main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"torchweld {torchweld.__version__}, torch {torch.__version__}, Python {platform.python_version()}")
@@ -54,8 +58,7 @@ def _main() -> None:
 
     print(f"\n{'Op, in bfloat16':<24}{'Head size':<12}Backend")
     for op, (head_size, arguments) in _typical_calls(device).items():
-        options: dict[str, Any] = {"scale": 1.0} if op == "mla_decode" else {}
-        selection = torchweld.select_backend(op, *arguments, **options)
+        selection = torchweld.select_backend(op, *arguments, **_typical_options(op))
         reasons = "; ".join(f"not {name}: {why}" for name, why in selection.rejected.items() if device == "cuda")
         print(f"{op:<24}{head_size:<12}{selection.name}" + (f"  ({reasons})" if reasons else ""))
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import report
+from scripts import backend_table
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,3 +28,7 @@ def test_links_lead_somewhere():
 def test_the_performance_page_shows_the_current_results():
     for path, text in report.render().items():
         assert path.read_text() == text, f"run `python -m benchmarks.report` to update {path.name}"
+
+
+def test_the_table_of_routes_follows_the_rules():
+    assert backend_table.PAGE.read_text() == backend_table.render(), "run `python -m scripts.backend_table`"
