@@ -216,9 +216,12 @@ def test_a_student_near_its_teacher(target, beta):
 def test_the_weights_error_does_not_grow_with_the_tokens(target, budget):
     def error(tokens):
         arguments = call(target.maker(), (tokens,), 64 if budget or target.device == "cpu" else 8192, 16)
-        truth = evaluate(SPEC, SPEC.reference, map_tensors(lambda x: x.float() if x.dim() == 2 else x, arguments))
         actual = evaluate(SPEC, SPEC.function, arguments | {"memory_budget": budget, "backend": target.backend})
-        return rms(actual["dweight"] - truth["dweight"]) / rms(truth["dweight"])
+        weight, counted = arguments["weight"].float().requires_grad_(), (arguments["target"] != -100).sum()
+        # In parts, since the whole formula would hold 10 GB of a card that other processes share.
+        for hidden, labels in zip(arguments["hidden"].split(2048), arguments["target"].split(2048), strict=True):
+            (SPEC.reference(hidden.float(), weight, labels, reduction="sum") / counted).backward(actual.upstream["out"])
+        return rms(actual["dweight"] - weight.grad) / rms(weight.grad)
 
     assert error(65536) < min(0.004, 1.5 * error(256))
 

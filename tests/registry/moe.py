@@ -32,7 +32,10 @@ def draw(make):
     index = (shares * (experts + random.randint(0, 1))).clamp_max(experts).to(random.choice([torch.int32, torch.int64]))
     index[0] = 0
     features, intermediate = (8 * random.randint(2, 40) for _ in range(2))
-    return call(make, tokens, features, intermediate, experts, choices, index=index, wide=random.random() < 0.5)
+    arguments = call(make, tokens, features, intermediate, experts, choices, index=index, wide=random.random() < 0.5)
+    # A routing weight's gradient sums over the features. `may_cancel` needs its usual size to be 1.
+    arguments["down_weight"] *= 1.7 / features**0.5
+    return arguments
 
 
 def with_bad_index(make, value):
