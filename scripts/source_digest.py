@@ -1,6 +1,7 @@
 """Hashes of each op's C++ and CUDA sources. They tie a built library and a GPU record to the code they came from."""
 
 import hashlib
+import re
 from pathlib import Path
 
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
@@ -11,9 +12,20 @@ def source_digests() -> dict[str, str]:
     return {op: _digest(op) for op in ops}
 
 
+def _sources(op: str) -> set[Path]:
+    """The op's files, the shared ones that are compiled, and all that those include."""
+    pending = [path for path in CSRC.glob(f"*/{op}/**/*") if path.is_file()]
+    pending += [path for path in CSRC.glob("*/common/**/*") if path.suffix in (".cu", ".cpp")]
+    found: set[Path] = set()
+    while pending:
+        if (path := pending.pop()) not in found:
+            found.add(path)
+            pending += [CSRC / name for name in re.findall(r'^#include "(.*)"', path.read_text(), re.MULTILINE)]
+    return found
+
+
 def _digest(op: str) -> str:
-    folders = [CSRC / layer / name for layer in ("kernels", "ops") for name in ("common", op)]
     digest = hashlib.sha256()
-    for path in sorted(path for folder in folders for path in folder.rglob("*") if path.is_file()):
+    for path in sorted(_sources(op)):
         digest.update(path.relative_to(CSRC).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]

@@ -58,3 +58,11 @@ def poisoned_allocator(request):
     if request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("sanitize"):
         blocks = [torch.full((size,), torch.nan, device="cuda") for size in [2**18] * 16 + [2**25]]
         del blocks
+
+
+@pytest.fixture(autouse=True)
+def shared_card():
+    """Many processes test on one GPU, so none may keep the cache that a large test left."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()

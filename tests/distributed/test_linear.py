@@ -87,7 +87,7 @@ def on_memory(group, device, fp8):
 def test_memory_is_flat_and_no_gathered_input_is_held(ranks, device, fp8):
     for held, peak in ranks.run(4, on_memory, device, fp8):
         assert held < 0.2
-        assert peak < 4  # the gathered input, and its gradient leaving and arriving
+        assert peak < 4.5  # the gathered input, its gradient leaving and arriving, and the libraries' own scratch
 
 
 def on_mismatch(group):

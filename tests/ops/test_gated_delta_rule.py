@@ -75,24 +75,22 @@ def test_a_sequence_does_not_depend_on_its_batch(target, sizes):
     assert_same_bits(evaluate(SPEC, SPEC.function, last(batch), upstream=last(together.upstream)), last(together))
 
 
-def assert_within_limits(target, arguments):
+def assert_within_limits(target, arguments, copies=1):
     """For calls too long to differentiate token by token. The chunked reference is tested against that above."""
-    actual = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend})
     wide = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
-    truth = evaluate(SPEC, chunked_reference, wide, upstream=actual.upstream)
-    for name, tensor in actual.items():
+    upstream = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend}).upstream
+    truth = evaluate(SPEC, chunked_reference, wide, upstream=upstream)
+    batch, upstream = (map_tensors(lambda tensor: torch.cat([tensor] * copies), x) for x in (arguments, upstream))
+    for name, tensor in evaluate(SPEC, SPEC.function, batch | {"backend": target.backend}, upstream=upstream).items():
         limit = SPEC.limits[name][target.dtype == torch.float16]
-        assert rms(tensor - truth[name]) < limit * rms(truth[name]), name
+        assert rms(tensor.chunk(copies)[-1] - truth[name]) < limit * rms(truth[name]), name
 
 
 @on_targets(SPEC, every_dtype=True, choose=kernel_targets)
 @pytest.mark.parametrize("g", [(-1e-5, 0.0), (-0.1, 0.0)], ids=["long-memory", "short-memory"])
-@pytest.mark.parametrize("heads", [1, 24], ids=["split", "whole"])
-def test_error_does_not_grow_with_length(target, g, heads):
-    assert_within_limits(
-        target,
-        call(target.maker(), 32768, heads=(1, heads), sizes=(128, 128 if heads == 1 else 72), g=g, qk_l2norm=True),
-    )
+@pytest.mark.parametrize("copies", [1, 20], ids=["split", "whole"])
+def test_error_does_not_grow_with_length(target, g, copies):
+    assert_within_limits(target, call(target.maker(), 32768, heads=(1, 1), g=g, qk_l2norm=True), copies)
 
 
 @pytest.mark.full

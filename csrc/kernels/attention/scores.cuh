@@ -97,8 +97,8 @@ struct RunningSoftmax {
       weigh(origin(0, log2_unit), origin(1, log2_unit));
       must_search = !__all_sync(kWholeWarp, are_in_range(weights, tile_sums[0] + tile_sums[1]));
     }
+    await_out();
     if (must_search) {
-      await_out();
       const float first_origin = move_origin(scores, 0, log2_unit, out);
       weigh(first_origin, move_origin(scores, 1, log2_unit, out));
     }

@@ -43,7 +43,7 @@ Results aten_forward(const Call& call) {
   const Tensor later_queries = at::arange(queries - 1, -1, -1, lengths.options()) * int64_t{call.causal};
   const Tensor ends = (lengths.unsqueeze(1) - later_queries).view({batch, queries, 1, 1});
 
-  const Tensor q = copy_as(call.q, wide_dtype(call.q)).mul_(call.scale).flatten(1, 2);
+  const Tensor q = call.q.to(wide_dtype(call.q)).flatten(1, 2);
   Tensor sums = at::zeros({batch, queries * heads, call.head_dim_v}, q.options());
   Tensor weight = at::zeros({batch, queries * heads, 1}, q.options());
   Tensor top = at::full_like(weight, -kInfinity), origin = at::zeros_like(weight);
@@ -51,7 +51,7 @@ Results aten_forward(const Call& call) {
   const int64_t block = std::max<int64_t>(16, items_per_block(batch * std::max(q.size(1), q.size(2))));
   for_each_block(longest, block, [&](int64_t start, int64_t count) {
     const Tensor tokens = at::arange(start, start + count, lengths.options());
-    const Tensor keys = gather(call, tokens, lengths), scores = q.bmm(keys.mT());
+    const Tensor keys = gather(call, tokens, lengths), scores = q.bmm(keys.mT()).mul_(call.scale);
     scores.view({batch, queries, heads, count}).masked_fill_(tokens >= ends, -kInfinity);
     const Tensor new_top = top.maximum(scores.amax(2, true));
     origin = new_top.masked_fill(new_top == -kInfinity, 0);

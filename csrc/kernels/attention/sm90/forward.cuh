@@ -194,7 +194,6 @@ class Forward {
         release_keys(step == steps - 1);
         if constexpr (kOverlapsValues) {
           const auto next = queries.absorb(scores, key, out, [&] { finish(out); });
-          finish(out);
           value_ring().release(key_turn_ - 2);
           replace(weights, next, out);
         } else {
