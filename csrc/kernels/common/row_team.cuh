@@ -87,12 +87,10 @@ class RowTeam {
     __syncthreads();
     columns_.scatter(of_teams + index_ * plan_.slice_width(), gradient);
     __syncthreads();
-    // All lanes go round equally often, so that a warp reaches the next call's barriers whole.
-    for (int first = 0; first < columns_.width; first += blockDim.x) {
-      const int mine = first + threadIdx.x, column = min(mine, columns_.width - 1);
+    for (int column = threadIdx.x; column < columns_.width; column += blockDim.x) {
       double sum = 0;  // of up to 256 in a row
       for (int team = 0; team < plan_.teams; ++team) sum += of_teams[team * plan_.slice_width() + column];
-      if (mine == column) partials[int64_t{run_} * width_ + first_column_ + column] = static_cast<float>(sum);
+      partials[int64_t{run_} * width_ + first_column_ + column] = static_cast<float>(sum);
     }
   }
 
