@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 
 
@@ -104,3 +105,20 @@ class Group:
         ]
         works = dist.batch_isend_irecv(operations) if operations else []
         return Pending(works, sent, lambda: [tensor.to(device) for tensor in received])
+
+
+Transfer = Callable[[Tensor], Pending]
+
+
+class DifferentiableTransfer(torch.autograd.Function):
+    """Waits for `transfer`. Its gradient travels by `adjoint`."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, transfer: Transfer, adjoint: Transfer) -> Tensor:
+        context.adjoint = adjoint
+        return transfer(x).wait()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.adjoint(gradient).wait(), None, None

@@ -1,14 +1,12 @@
 """The zigzag: of `2 * world` equal pieces of each document, rank `r` holds pieces `r` and `2 * world - 1 - r`."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torchweld.distributed._agreement import agreement, require_tensors
-from torchweld.distributed._group import Group
+from torchweld.distributed._group import DifferentiableTransfer, Group
 
 
 def pieces_of(length: int, rank: int, world: int) -> list[range]:
@@ -75,18 +73,6 @@ def zigzag_shard(
     return x.index_select(dim, positions_of(lengths, x.shape[dim], ranks.size, x.device)[ranks.rank])
 
 
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, ranks: Group) -> Tensor:
-        context.ranks = ranks
-        return ranks.all_gather(x).wait()
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.ranks.reduce_scatter(gradient).wait(), None
-
-
 def zigzag_gather(
     x: Tensor, *, group: object = None, dim: int = 1, cu_seqlens: Tensor | None = None, check: bool = True
 ) -> Tensor:
@@ -97,5 +83,6 @@ def zigzag_gather(
         tokens = x.shape[dim] * ranks.size
         lengths = document_lengths("zigzag_gather", "cu_seqlens", cu_seqlens, tokens, ranks.size)
         shared.update(x=x, dim=dim, cu_seqlens=lengths)
-    shards = _AllGather.apply(x, ranks).movedim(0, dim).flatten(dim, dim + 1)
+    stacked = DifferentiableTransfer.apply(x, ranks.all_gather, ranks.reduce_scatter)
+    shards = stacked.movedim(0, dim).flatten(dim, dim + 1)
     return shards.index_select(dim, positions_of(lengths, tokens, ranks.size, x.device).flatten().argsort())

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from torchweld._ops.causal_conv1d import causal_conv1d
 from torchweld._ops.gated_delta_rule import gated_delta_rule
+from torchweld.nn._checks import require_hidden_states, require_positive
 from torchweld.nn._rows import RMSNorm
 
 
@@ -34,17 +35,15 @@ class GatedDeltaNet(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        sizes = {
-            "hidden_size": hidden_size,
-            "num_key_heads": num_key_heads,
-            "num_value_heads": num_value_heads,
-            "key_head_dim": key_head_dim,
-            "value_head_dim": value_head_dim,
-            "conv_kernel_size": conv_kernel_size,
-        }
-        for name, size in sizes.items():
-            if size < 1:
-                raise ValueError(f"GatedDeltaNet: {name} must be positive, but got {size}")
+        require_positive(
+            "GatedDeltaNet",
+            hidden_size=hidden_size,
+            num_key_heads=num_key_heads,
+            num_value_heads=num_value_heads,
+            key_head_dim=key_head_dim,
+            value_head_dim=value_head_dim,
+            conv_kernel_size=conv_kernel_size,
+        )
         if num_value_heads % num_key_heads:
             raise ValueError(
                 f"GatedDeltaNet: num_value_heads must be a multiple of num_key_heads, {num_key_heads}, "
@@ -96,11 +95,7 @@ class GatedDeltaNet(nn.Module):
         Returns:
             ``[B, T, hidden_size]``, and the final state or None.
         """
-        if hidden_states.dim() != 3 or hidden_states.shape[2] != self.hidden_size:
-            raise ValueError(
-                f"GatedDeltaNet: hidden_states must have shape [batch, tokens, {self.hidden_size}], "
-                f"but has shape {list(hidden_states.shape)}"
-            )
+        require_hidden_states("GatedDeltaNet", hidden_states, self.hidden_size)
         if initial_state is not None and (isinstance(initial_state, Tensor) or len(initial_state) != 2):
             raise TypeError("GatedDeltaNet: initial_state must be the pair of tensors that an earlier call returned")
         conv_state, rule_state = initial_state or (None, None)

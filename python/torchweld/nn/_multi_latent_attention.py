@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torchweld._ops.attention import mla_attention
 from torchweld._ops.mla_decode import mla_decode
 from torchweld._ops.rope import rope
+from torchweld.nn._checks import require_hidden_states, require_positive
 from torchweld.nn._rows import RMSNorm
 
 
@@ -74,18 +75,17 @@ class MultiLatentAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        sizes = {
-            "hidden_size": hidden_size,
-            "num_heads": num_heads,
-            "q_lora_rank": q_lora_rank,
-            "kv_lora_rank": kv_lora_rank,
-            "qk_nope_head_dim": qk_nope_head_dim,
-            "qk_rope_head_dim": qk_rope_head_dim,
-            "v_head_dim": v_head_dim,
-        }
-        for name, size in sizes.items():
-            if size is not None and size < 1:
-                raise ValueError(f"MultiLatentAttention: {name} must be positive, but got {size}")
+        require_positive(
+            "MultiLatentAttention",
+            hidden_size=hidden_size,
+            num_heads=num_heads,
+            kv_lora_rank=kv_lora_rank,
+            qk_nope_head_dim=qk_nope_head_dim,
+            qk_rope_head_dim=qk_rope_head_dim,
+            v_head_dim=v_head_dim,
+        )
+        if q_lora_rank is not None:
+            require_positive("MultiLatentAttention", q_lora_rank=q_lora_rank)
         if qk_rope_head_dim % 2:
             raise ValueError(f"MultiLatentAttention: qk_rope_head_dim must be even, but got {qk_rope_head_dim}")
         self.hidden_size, self.num_heads = hidden_size, num_heads
@@ -205,11 +205,7 @@ class MultiLatentAttention(nn.Module):
         return heads.split([self.qk_nope_head_dim, second_size], 3)
 
     def _check(self, hidden_states: Tensor, cos: Tensor, cu_seqlens: Tensor | None) -> None:
-        if hidden_states.dim() != 3 or hidden_states.shape[2] != self.hidden_size:
-            raise ValueError(
-                f"MultiLatentAttention: hidden_states must have shape [batch, tokens, {self.hidden_size}], "
-                f"but has shape {list(hidden_states.shape)}"
-            )
+        require_hidden_states("MultiLatentAttention", hidden_states, self.hidden_size)
         if cos.shape[-1:] != (self.qk_rope_head_dim // 2,):
             raise ValueError(
                 f"MultiLatentAttention: cos must have {self.qk_rope_head_dim // 2} angles for each token, "
