@@ -1,9 +1,8 @@
 """The shapes that are timed, and how each peer is called."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchweld
 from benchmarks import row_cases
-from benchmarks.harness import Case, Function, random
+from benchmarks.harness import Case, allow_fla_backward, compiled, random
 from benchmarks.inference import ATTENTION_SHAPES, attention_fp8, delta_rule_token, first_head_group, mla_decode
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from benchmarks.moe import moe
 from torchweld import reference
-
-
-def _compiled(function: Callable[..., Any]) -> Function:
-    torch._dynamo.config.recompile_limit = 64
-    return torch.compile(function, dynamic=False)
 
 
 def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -72,8 +66,7 @@ def _delta_inputs(batch: int, length: int, key_heads: int, heads: int, slowness:
 
 
 def _fla(*inputs: Tensor) -> Tensor:
-    # fla refuses its backward under the Triton of torch 2.11, where it can be wrong on Hopper. Its time still counts.
-    vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+    allow_fla_backward()
     return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*inputs)[0]
 
 
@@ -118,7 +111,7 @@ def cross_entropy() -> Iterator[Case]:
             contenders={
                 "torchweld": torchweld.cross_entropy,
                 "eager": _eager_cross_entropy,
-                "torch.compile": _compiled(_eager_cross_entropy),
+                "torch.compile": compiled(_eager_cross_entropy),
                 "Liger (in place)": _liger_cross_entropy,
             },
             oracle=_eager_cross_entropy,
@@ -144,7 +137,7 @@ def group_norm() -> Iterator[Case]:
                 contenders={
                     "torchweld": lambda x, weight, bias: torchweld.group_norm(x, 32, weight, bias, activation="silu"),
                     "eager": _eager_group_norm,
-                    "torch.compile": _compiled(_eager_group_norm),
+                    "torch.compile": compiled(_eager_group_norm),
                 },
                 oracle=_eager_group_norm,
                 bytes=(2 * tensor_bytes, 5 * tensor_bytes),

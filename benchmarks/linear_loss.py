@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import torchweld
-from benchmarks.harness import Case, Function, random
+from benchmarks.harness import Case, Function, compiled, random
 from torchweld import reference
 
 SHAPES = [(16384, 4096, 128256), (16384, 2048, 151936), (4096, 7168, 129280)]
@@ -68,7 +68,7 @@ def linear_cross_entropy() -> Iterator[Case]:
     """Names are tokens x features x classes. Liger is slow, and runs on the first shape only."""
     ours = torchweld.linear_cross_entropy
     for shape in SHAPES:
-        peers: dict[str, Function] = {"torch.compile": torch.compile(_eager_cross_entropy, dynamic=False)}
+        peers: dict[str, Function] = {"torch.compile": compiled(_eager_cross_entropy)}
         if shape == SHAPES[0]:
             peers["Liger"] = _liger_cross_entropy
         yield _case(shape, _eager_cross_entropy, _budgeted(ours) | peers)
@@ -82,7 +82,7 @@ def linear_logprobs() -> Iterator[Case]:
     for shape in SHAPES:
         contenders = _budgeted(torchweld.linear_logprobs)
         if shape == SHAPES[0]:
-            contenders["torch.compile"] = torch.compile(_eager_logprobs, dynamic=False)
+            contenders["torch.compile"] = compiled(_eager_logprobs)
         yield _case(shape, _eager_logprobs, contenders)
 
 

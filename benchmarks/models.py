@@ -1,16 +1,20 @@
-"""Times a training step of transformers and diffusers models at their real widths, stock and patched."""
+"""Times a training step of transformers and diffusers models at their real widths, patched and in other ways."""
 
 import argparse
-import importlib
+import importlib.util
+import json
+import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import torchweld
-from benchmarks.harness import clock, random
+from benchmarks.harness import allow_fla_backward, clock, random
 
 Workload = tuple[torch.nn.Module, Callable[[], Tensor]]
 
@@ -58,8 +62,53 @@ MODELS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def measure(model: torch.nn.Module, find_loss: Callable[[], Tensor]) -> tuple[float, int, float]:
-    """A step's milliseconds and peak MiB, parameters included, and its loss."""
+def _apply_liger(model: Any, fuses_head: bool) -> None:
+    """The experts stay with ``torch._grouped_mm``, which is faster than Liger's are without minutes of tuning."""
+    patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+    loss = {"fused_linear_cross_entropy": fuses_head, "cross_entropy": not fuses_head}
+    if model.config.model_type == "deepseek_v3":  # which Liger does not know, though its parts are Llama's
+        patches.apply_liger_kernel_to_llama(**loss)
+        if fuses_head:
+            model.forward = MethodType(patches.llama_lce_forward, model)
+    else:
+        patches._apply_liger_kernel_to_instance(model, swiglu=False, **loss)
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV3RMSNorm":
+            patches._patch_rms_norm_module(module)
+        elif type(module).__name__.endswith("MLP"):
+            patches._patch_swiglu_module(module, patches.LigerSwiGLUMLP)
+
+
+def _channels_last(model: Any, then: Callable[[Any], object]) -> None:
+    then(model.to(memory_format=torch.channels_last))
+
+
+CONTENDERS: dict[str, Callable[[Any], object]] = {
+    "torchweld": torchweld.patch,
+    "torchweld, channels last": partial(_channels_last, then=torchweld.patch),
+    "stock": lambda model: None,
+    "stock, channels last": partial(_channels_last, then=lambda model: None),
+    "fla": lambda model: allow_fla_backward(),
+    "torch.compile": torch.nn.Module.compile,
+    "Liger": partial(_apply_liger, fuses_head=True),
+    "Liger, logits kept": partial(_apply_liger, fuses_head=False),
+}
+
+
+def contenders_of(name: str) -> list[str]:
+    unsuited = ["fla", "Liger"] if "vae" in name else ["channels last"] if "next" in name else ["channels last", "fla"]
+    return [contender for contender in CONTENDERS if not any(word in contender for word in unsuited)]
+
+
+def make_step(name: str, contender: str) -> Callable[[], Tensor]:
+    """For a process of its own: peers change globals, and transformers looks for fla once, as it is imported."""
+    if contender == "stock" or "fla" not in contenders_of(name):
+        sys.modules["fla"] = None  # type: ignore[assignment]
+    elif importlib.util.find_spec("fla"):
+        allow_fla_backward()
+    torch.manual_seed(0)
+    model, find_loss = MODELS[name]()
+    CONTENDERS[contender](model)
 
     def step() -> Tensor:
         loss = find_loss()
@@ -67,31 +116,38 @@ def measure(model: torch.nn.Module, find_loss: Callable[[], Tensor]) -> tuple[fl
         model.zero_grad()
         return loss.detach()
 
+    return step
+
+
+def measure(step: Callable[[], Tensor]) -> dict[str, float]:
+    """The peak includes the parameters."""
+    milliseconds, _ = clock(step, 1000)
     torch.cuda.reset_peak_memory_stats()
     loss = step().item()
-    peak_mib = torch.cuda.max_memory_allocated() >> 20
-    return clock(step)[0], peak_mib, loss
+    return {"step_ms": round(milliseconds, 1), "peak_mib": torch.cuda.max_memory_allocated() >> 20, "loss": loss}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; all by default")
+    parser.add_argument("--only", choices=CONTENDERS, help="time this contender, on one model")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown model {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
+    if options.only:
+        if len(options.models) != 1 or options.only not in contenders_of(options.models[0]):
+            parser.error("--only needs one model, which that contender suits")
+        return print(json.dumps(measure(make_step(options.models[0], options.only))))
 
-    print(f"{torch.cuda.get_device_name()}\n{'':<28}{'step, ms':>10}{'peak MiB':>10}{'loss':>10}")
+    print(torch.cuda.get_device_name())
     for name in options.models or MODELS:
-        torch.manual_seed(0)
-        model, find_loss = MODELS[name]()
-        for label in ("stock", "patched"):
-            if label == "patched":
-                torchweld.patch(model)
-            milliseconds, peak_mib, loss = measure(model, find_loss)
-            print(f"{f'{name}, {label}':<28}{milliseconds:>10.1f}{peak_mib:>10}{loss:>10.4f}", flush=True)
-        del model, find_loss
+        for contender in contenders_of(name):
+            command = [sys.executable, "-m", "benchmarks.models", name, "--only", contender]
+            result = subprocess.run(command, capture_output=True, text=True)
+            last_line = (result.stderr if result.returncode else result.stdout).strip().rpartition("\n")[2]
+            print(name, contender, last_line, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchweld
-from benchmarks.harness import Case, Function, random
+from benchmarks.harness import Case, Function, compiled, random
 from torchweld import reference
 
 MATRICES = [(32768, 4096), (16384, 7168)]
@@ -31,8 +31,7 @@ def _case(
     return Case(
         name="x".join(map(str, shapes[0])) + (f", {note}" if note else ""),
         make_inputs=lambda: tuple(random(*shape) for shape in shapes),
-        contenders={"torchweld": ours, "eager": eager, "torch.compile": torch.compile(eager, dynamic=False)}
-        | dict(peers or {}),
+        contenders={"torchweld": ours, "eager": eager, "torch.compile": compiled(eager)} | dict(peers or {}),
         oracle=eager,
         bytes=(passes[0] * tensor_bytes, passes[1] * tensor_bytes),
     )
@@ -93,7 +92,7 @@ def causal_conv1d() -> Iterator[Case]:
             [shape, (shape[2], 4)],
             lambda x, weight: torchweld.causal_conv1d(x, weight, activation="silu")[0],
             eager,
-            {"torch.compile, shifted sums": torch.compile(_shifted_sums, dynamic=False)},
+            {"torch.compile, shifted sums": compiled(_shifted_sums)},
         )
 
 
@@ -133,7 +132,7 @@ def attention_residual() -> Iterator[Case]:
         contenders={
             "torchweld": torchweld.attention_residual,
             "eager": reference.attention_residual,
-            "torch.compile": torch.compile(reference.attention_residual, dynamic=False),
+            "torch.compile": compiled(reference.attention_residual),
             **_liger("LigerAttnResFunction", 1e-6),
         },
         oracle=reference.attention_residual,
