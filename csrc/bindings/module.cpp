@@ -39,6 +39,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("autocast_states", &OpEntry::autocast_states);
   module.def("op_table", op_table);
   module.def("explain", explain_call);
+  module.def("warn_once", warn_once);
   module.def("forget_warnings", forget_warnings);
   set_warning_handler(warn_in_python);
 }

@@ -70,27 +70,6 @@ def test_error_does_not_grow_with_length(target):
     assert rms(out - truth[0]) < 0.005 * rms(truth[0]) and rms(lse - truth[1]) < 0.001 * rms(truth[1])
 
 
-@pytest.mark.parametrize("page_size", [1, 16, 64, 128])
-def test_no_page_size_changes_the_route(page_size):
-    arguments = map_tensors(lambda x: x.to("meta"), call(Maker(dtype=torch.bfloat16), [5], page_size=page_size))
-    routes = {
-        (7, 5): ("aten", True),
-        (8, 0): ("sm80", False),
-        (8, 9): ("sm80", False),
-        (9, 0): ("sm90", False),
-        (10, 0): ("sm80", True),
-        (12, 0): ("sm80", False),
-    }
-    for capability, route in routes.items():
-        selection = torchweld.select_backend("mla_decode", **arguments, capability=capability)
-        assert (selection.name, selection.warning is not None) == route
-        if capability >= (8, 0):
-            named = torchweld.select_backend("mla_decode", **arguments, capability=capability, backend="sm80")
-            assert named == torchweld.Selection("sm80", {}, None)
-    warning = torchweld.select_backend("mla_decode", **arguments, capability=(10, 0)).warning
-    assert "needs compute capability 9.0, not 10.0" in warning and "FlashInfer" in warning
-
-
 def test_flash_mla_has_its_own_defaults():
     arguments = call(Maker(), [70, 0], queries=2)
     q, cache, table, lengths = list(arguments.values())[:4]

@@ -8,6 +8,7 @@ import torch
 import torchweld
 from tests.registry import each_op
 from tests.registry.attention import SPEC, dense
+from tests.registry.mla_decode import call as decode_call
 from tests.support.running import evaluate, map_tensors
 from tests.support.spec import Maker
 from torchweld import _C, BackendWarning, select_backend
@@ -53,6 +54,41 @@ def test_each_capability(spec, capability):
     better = spec.kernels[: [*spec.kernels, "aten"].index(selection.name)]
     assert list(selection.rejected) == better
     assert all("compute capability" in reason for reason in selection.rejected.values())
+
+
+def warnings_of(selections):
+    """Those that the user would get from calls with these selections."""
+    _C.forget_warnings()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for selection in selections:
+            if selection.warning:
+                _C.warn_once(selection.warning)
+    assert all(warning.category is BackendWarning for warning in caught)
+    return [str(warning.message) for warning in caught]
+
+
+@each_op
+@pytest.mark.parametrize("capability", ATTENTION, ids=str)
+def test_calls_of_any_length_share_one_warning(spec, capability):
+    calls = [on_meta(spec.typical(Maker(dtype=torch.bfloat16), length)) for length in (70, 9, 70)]
+    given = warnings_of(select_backend(spec.name, **call, capability=capability) for call in calls)
+    assert len(given) == ROUTES.get(spec.name, ROUTES[spec.sources])[capability][1]
+
+
+@pytest.mark.parametrize("capability", ATTENTION, ids=str)
+def test_decoding_routes_alike_and_warns_once_at_every_page_size(capability):
+    backend, warns = ROUTES["mla_decode"][capability]
+    calls = [on_meta(decode_call(Maker(dtype=torch.bfloat16), [70], page_size=size)) for size in (1, 16, 64, 128)]
+    selections = [select_backend("mla_decode", **call, capability=capability) for call in calls]
+    assert {selection.name for selection in selections} == {backend}
+    given = warnings_of(selections)
+    assert len(given) == warns
+    if capability == (10, 0):
+        assert "needs compute capability 9.0, not 10.0" in given[0] and "FlashInfer" in given[0]
+    for call in calls if capability >= (8, 0) else ():
+        named = select_backend("mla_decode", **call, capability=capability, backend="sm80")
+        assert named == torchweld.Selection("sm80", {}, None)
 
 
 @each_op

@@ -15,6 +15,9 @@ TORCHWELD_EXPORT Selection explain(const std::function<void()>& call_on_meta_ten
 using WarningHandler = void (*)(const std::string&);
 TORCHWELD_EXPORT void set_warning_handler(WarningHandler handler);
 
+// What a forward call does with its selection's warning.
+TORCHWELD_EXPORT void warn_once(const std::string& warning);
+
 // Lets each warning be given once more.
 TORCHWELD_EXPORT void forget_warnings();
 

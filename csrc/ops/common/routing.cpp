@@ -55,7 +55,7 @@ Dtype dtype_of(const at::Tensor& tensor) {
 
 Backend route(const Problem& problem, std::optional<int> capability, std::string_view requested) {
   const Selection selection = select_or_raise(problem, {capability}, requested);
-  if (selection.warning && is_first_time(*selection.warning)) warning_handler.load()(*selection.warning);
+  if (selection.warning) warn_once(*selection.warning);
   return selection.backend;
 }
 
@@ -79,6 +79,10 @@ Selection explain(const std::function<void()>& call_on_meta_tensors, const Targe
 }
 
 void set_warning_handler(WarningHandler handler) { warning_handler = handler; }
+
+void warn_once(const std::string& warning) {
+  if (is_first_time(warning)) warning_handler.load()(warning);
+}
 
 void forget_warnings() {
   const std::lock_guard lock(warned_mutex);
