@@ -59,7 +59,7 @@ torch.cuda.synchronize()
 def test_bad_index(spec, target, name, pytestconfig):
     sample, argument = spec.bad_indices[name]
     if target.device == "cpu":
-        with pytest.raises((ValueError, RuntimeError), match=argument):
+        with pytest.raises(ValueError, match=argument):
             spec.function(**sample(target.maker()))
         return
     # A device-side assertion ends the process's use of the GPU.

@@ -399,5 +399,5 @@ def test_constants_get_no_gradient(kind):
 def test_a_bad_temperature_of_one_token_raises(value):
     arguments = call(Maker(), (5,), 10, ignored=0.0, tempered=True)
     arguments["temperature"][3] = value
-    with pytest.raises(RuntimeError, match="temperature must be positive"):
+    with pytest.raises(ValueError, match="temperature must be positive"):
         torchweld.linear_logprobs(**arguments)

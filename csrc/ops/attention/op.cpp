@@ -5,11 +5,7 @@
 namespace torchweld::attention {
 namespace {
 
-template <class... Arguments>
-Results dispatch_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_attention_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto dispatch_forward = Forward::call<"_attention_fwd">;
 
 template <class Use>
 Results with_arguments(const Call& call, const Use& use) {
@@ -56,14 +52,11 @@ struct Attention : Function<Attention> {
 
 }  // namespace
 
-Results call_forward(const Call& call) {
-  return with_arguments(call, [](const auto&... arguments) { return dispatch_forward(arguments...); });
-}
+Results call_forward(const Call& call) { return with_arguments(call, dispatch_forward); }
 
 Results call_forward(const Float8Call& float8) {
-  static const auto op = find_op("_attention_fp8").typed<Float8Forward::Function>();
   return with_arguments(float8.call, [&](const auto&... arguments) {
-    return op.call(float8.q_descale, float8.k_descale, float8.v_descale, arguments...);
+    return Float8Forward::call<"_attention_fp8">(float8.q_descale, float8.k_descale, float8.v_descale, arguments...);
   });
 }
 

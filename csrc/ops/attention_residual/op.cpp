@@ -5,11 +5,7 @@
 namespace torchweld::attention_residual {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_attention_residual_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_attention_residual_fwd">;
 
 struct AttentionResidual : Function<AttentionResidual> {
   template <class... Options>

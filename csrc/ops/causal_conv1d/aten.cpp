@@ -28,13 +28,8 @@ struct Slots {
 
 Tensor checked_bounds(const Tensor& cu_seqlens, int64_t tokens) {
   const Tensor bounds = cu_seqlens.to(at::kLong);
-  const Tensor valid = (bounds[0] == 0) & (bounds.diff() >= 0).all() & (bounds[-1] <= tokens);
-  const char* message = "causal_conv1d: cu_seqlens must rise from 0 to at most the token count";
-  if (valid.is_cpu()) {
-    TORCH_CHECK_VALUE(valid.item<bool>(), message, ", ", tokens);
-  } else {
-    at::_assert_async(valid, message);
-  }
+  require_all((bounds[0] == 0) & (bounds.diff() >= 0).all() & (bounds[-1] <= tokens),
+              c10::str("causal_conv1d: cu_seqlens must rise from 0 to at most the token count, ", tokens));
   return bounds.contiguous();
 }
 

@@ -5,11 +5,7 @@
 namespace torchweld::causal_conv1d {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_causal_conv1d_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_causal_conv1d_fwd">;
 
 struct CausalConv1d : Function<CausalConv1d> {
   template <class... Options>

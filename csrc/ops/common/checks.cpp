@@ -95,4 +95,12 @@ void Checks::finite_or_none(std::string_view name, std::optional<double> value) 
   if (value) that(std::isfinite(*value), name, " must be finite or None, but got ", *value);
 }
 
+void require_all(const Tensor& holds, const std::string& message) {
+  if (holds.is_cpu()) {
+    TORCH_CHECK_VALUE(holds.all().item<bool>(), message);
+  } else {
+    at::_assert_async(holds.all(), message);
+  }
+}
+
 }  // namespace torchweld

@@ -60,4 +60,7 @@ class Checks {
   at::ScalarType dtype_;
 };
 
+// For a check of tensors' values. On the CPU it raises; elsewhere the device asserts, so that the host need not wait.
+void require_all(const Tensor& holds, const std::string& message);
+
 }  // namespace torchweld

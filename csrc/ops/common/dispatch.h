@@ -4,11 +4,24 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <string>
 #include <tuple>
 #include <utility>
 
 namespace torchweld {
+
+inline c10::OperatorHandle find_op(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("torchweld::" + name).c_str(), "");
+}
+
+// A string literal as a template argument.
+template <size_t kSize>
+struct OpName {
+  char text[kSize];
+
+  constexpr OpName(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
+};
 
 // `Arguments` are the schema's, and initialise the aggregate `Call` in that order.
 template <class Call, class Result, class... Arguments>
@@ -18,6 +31,13 @@ struct Signature {
   // A backward op takes gradients and saved results first, then all that the forward op took.
   template <class BackwardCall, class Gradients, class... Leading>
   using Backward = Signature<BackwardCall, Gradients, Leading..., Arguments...>;
+
+  // Private ops are always called through the dispatcher, which is what lets torch.compile record them.
+  template <OpName kName>
+  static Result call(Arguments... arguments) {
+    static const auto op = find_op(kName.text).template typed<Function>();
+    return op.call(arguments...);
+  }
 
   template <auto kKernel>
   static void implement(torch::Library& library, const char* name) {
@@ -51,11 +71,6 @@ struct Signature {
 
 inline void define(torch::Library& library, const std::string& schema) {
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-}
-
-// Private ops are always called through the dispatcher, which is what lets torch.compile record them.
-inline c10::OperatorHandle find_op(const std::string& name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(("torchweld::" + name).c_str(), "");
 }
 
 }  // namespace torchweld

@@ -31,8 +31,8 @@ struct Targets {
     const Tensor target = call.target.reshape({call.target.numel(), 1}).to(at::kLong);
     ignored = target == call.ignore_index;
     index = target.clamp(0, classes - 1);
-    at::_assert_async((index == target).logical_or_(ignored).all(),
-                      c10::str("cross_entropy: each target must be in [0, ", classes, ") or equal ignore_index"));
+    require_all((index == target).logical_or_(ignored),
+                c10::str("cross_entropy: each target must be in [0, ", classes, ") or equal ignore_index"));
     const auto wide = call.input.options().dtype(wide_dtype(call.input));
     class_weight = is_given(call.weight) ? call.weight->to(wide) : at::ones({classes}, wide);
     weight = class_weight.index_select(0, index.squeeze(1)).unsqueeze(1).masked_fill_(ignored, 0);

@@ -8,11 +8,7 @@
 namespace torchweld::cross_entropy {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_cross_entropy_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_cross_entropy_fwd">;
 
 struct CrossEntropy : Function<CrossEntropy> {
   template <class... Options>

@@ -8,8 +8,8 @@ namespace {
 Tensor checked_ids(const Tensor& input, int64_t rows) {
   const Tensor ids = input.reshape({input.numel()}).to(at::kLong),
                inside = ids.clamp(0, std::max<int64_t>(rows - 1, 0));
-  at::_assert_async((ids >= 0).logical_and_(ids < rows).all(),
-                    c10::str("embedding: each id in input must be a row of weight, in [0, ", rows, ")"));
+  require_all((ids >= 0).logical_and_(ids < rows),
+              c10::str("embedding: each id in input must be a row of weight, in [0, ", rows, ")"));
   return inside;
 }
 

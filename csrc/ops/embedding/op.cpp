@@ -8,8 +8,7 @@ namespace {
 
 Tensor embedding(const Tensor& input, const Tensor& weight, std::optional<int64_t> padding_idx,
                  std::string_view backend) {
-  static const auto op = find_op("_embedding_fwd").typed<Forward::Function>();
-  return std::get<0>(op.call(input, weight, padding_idx, backend));
+  return std::get<0>(Forward::call<"_embedding_fwd">(input, weight, padding_idx, backend));
 }
 
 struct Embedding : Function<Embedding> {

@@ -5,11 +5,7 @@
 namespace torchweld::gated_delta_rule {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_gated_delta_rule_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_gated_delta_rule_fwd">;
 
 struct GatedDeltaRule : Function<GatedDeltaRule> {
   template <class... Options>

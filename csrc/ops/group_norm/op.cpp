@@ -5,11 +5,7 @@
 namespace torchweld::group_norm {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_group_norm_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_group_norm_fwd">;
 
 struct GroupNorm : Function<GroupNorm> {
   template <class... Options>

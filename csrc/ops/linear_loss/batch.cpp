@@ -17,10 +17,6 @@ Tensor wide_or_undefined(const Call& call, const OptionalTensor& tensor) {
   return is_given(tensor) ? tensor->to(call.wide()).contiguous() : Tensor();
 }
 
-void require(const Call& call, const Tensor& holds, const std::string& message) {
-  at::_assert_async(holds.all(), c10::str(call.op, ": ", message));
-}
-
 }  // namespace
 
 Batch::Batch(const Call& call)
@@ -48,14 +44,15 @@ Batch::Batch(const Call& call)
   } else {
     const Tensor unchecked = select(given).masked_fill(ignored, 0);
     target = unchecked.clamp(0, classes() - 1).contiguous();
-    require(call, target == unchecked, c10::str("each target must be in [0, ", classes(), ") or equal ignore_index"));
+    require_all(target == unchecked,
+                c10::str(call.op, ": each target must be in [0, ", classes(), ") or equal ignore_index"));
   }
 
   inverse_temperature = at::full({tokens()}, 1 / call.temperature, call.wide());
   if (is_given(call.token_temperature)) {
     const Tensor temperature = select(call.token_temperature->reshape({all_tokens})).masked_fill(ignored, 1);
-    require(call, (temperature > 0).logical_and_(temperature.isfinite()),
-            "each counted token's temperature must be positive and finite");
+    require_all((temperature > 0).logical_and_(temperature.isfinite()),
+                c10::str(call.op, ": each counted token's temperature must be positive and finite"));
     inverse_temperature.div_(temperature);
   }
 

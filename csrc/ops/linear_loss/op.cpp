@@ -5,11 +5,7 @@
 namespace torchweld::linear_loss {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_linear_loss_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_linear_loss_fwd">;
 
 struct LinearLoss : Function<LinearLoss> {
   template <class... Options>

@@ -10,21 +10,13 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-void require(const Tensor& holds, const char* message) {
-  if (holds.is_cpu()) {
-    TORCH_CHECK_VALUE(holds.all().item<bool>(), message);
-  } else {
-    at::_assert_async(holds.all(), message);
-  }
-}
-
 // [batch, tokens, D] in the wide dtype, with zeros past each length.
 Tensor gather(const Call& call, const Tensor& tokens, const Tensor& lengths) {
   const int64_t page_size = call.kv_cache.size(1);
   const Tensor is_absent = tokens >= lengths.unsqueeze(1);
   const Tensor pages = call.block_table.index_select(1, tokens.div(page_size, "floor")).to(at::kLong);
   const Tensor exists = (pages >= 0) & (pages < call.kv_cache.size(0));
-  require(exists | is_absent, "mla_decode: block_table must name pages of kv_cache");
+  require_all(exists | is_absent, "mla_decode: block_table must name pages of kv_cache");
   if (call.kv_cache.size(0) == 0)
     return at::zeros({pages.size(0), pages.size(1), call.q.size(3)}, call.q.options().dtype(wide_dtype(call.q)));
   const Tensor rows = call.kv_cache.index({pages * exists, tokens % page_size});
@@ -38,8 +30,8 @@ Results aten_forward(const Call& call) {
   if (out.numel() == 0) return {out, lse};
   const int64_t batch = out.size(0), queries = out.size(1), heads = out.size(2);
   const Tensor lengths = call.cache_seqlens.to(at::kLong);
-  require((lengths >= 0) & (lengths <= call.capacity()),
-          "mla_decode: cache_seqlens must be between 0 and the tokens of a table row");
+  require_all((lengths >= 0) & (lengths <= call.capacity()),
+              "mla_decode: cache_seqlens must be between 0 and the tokens of a table row");
   const Tensor later_queries = at::arange(queries - 1, -1, -1, lengths.options()) * int64_t{call.causal};
   const Tensor ends = (lengths.unsqueeze(1) - later_queries).view({batch, queries, 1, 1});
 

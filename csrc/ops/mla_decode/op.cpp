@@ -8,8 +8,8 @@ namespace {
 std::tuple<Tensor, OptionalTensor> mla_decode(const Tensor& q, const Tensor& kv_cache, const Tensor& block_table,
                                               const Tensor& cache_seqlens, double scale, int64_t head_dim_v,
                                               bool causal, bool return_lse, std::string_view backend) {
-  static const auto op = find_op("_mla_decode_fwd").typed<Forward::Function>();
-  const auto [out, lse] = op.call(q, kv_cache, block_table, cache_seqlens, scale, head_dim_v, causal, backend);
+  const auto [out, lse] =
+      Forward::call<"_mla_decode_fwd">(q, kv_cache, block_table, cache_seqlens, scale, head_dim_v, causal, backend);
   return {out, return_lse ? OptionalTensor(lse) : std::nullopt};
 }
 

@@ -35,8 +35,8 @@ template <class Visit>
 void for_each_group(const Call& call, const Visit& visit) {
   const int64_t experts = call.experts(), slots = call.slots();
   const Tensor index = call.expert_index.reshape({slots}).to(at::kLong);
-  at::_assert_async((index >= 0).logical_and_(index <= experts).all(),
-                    c10::str("moe: each expert_index must be in [0, ", experts, "], where the last means no expert"));
+  require_all((index >= 0).logical_and_(index <= experts),
+              c10::str("moe: each expert_index must be in [0, ", experts, "], where the last means no expert"));
   if (experts == 0 || slots == 0) return;
   const auto [sorted, order] = index.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
   const auto up_to = [&](int64_t end) { return at::arange(end, index.options()); };

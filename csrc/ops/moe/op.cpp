@@ -5,11 +5,7 @@
 namespace torchweld::moe {
 namespace {
 
-template <class... Arguments>
-Results call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_moe_fwd").typed<Forward::Function>();
-  return op.call(arguments...);
-}
+constexpr auto call_forward = Forward::call<"_moe_fwd">;
 
 struct Moe : Function<Moe> {
   static variable_list forward(AutogradContext* context, const Tensor& hidden, const Tensor& gate_up_weight,

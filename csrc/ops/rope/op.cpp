@@ -8,8 +8,7 @@ namespace {
 
 template <class... Arguments>
 Tensor call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_rope_fwd").typed<Turn::Function>();
-  return std::get<0>(op.call(arguments...));
+  return std::get<0>(Turn::call<"_rope_fwd">(arguments...));
 }
 
 struct Rope : Function<Rope> {

@@ -9,8 +9,7 @@ namespace {
 
 template <class... Arguments>
 Tensor call_forward(const Arguments&... arguments) {
-  static const auto op = find_op("_rows_fwd").typed<Forward::Function>();
-  return std::get<0>(op.call(arguments...));
+  return std::get<0>(Forward::call<"_rows_fwd">(arguments...));
 }
 
 struct RowOp : Function<RowOp> {
