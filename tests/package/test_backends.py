@@ -71,7 +71,7 @@ def warnings_of(selections):
 @each_op
 @pytest.mark.parametrize("capability", ATTENTION, ids=str)
 def test_calls_of_any_length_share_one_warning(spec, capability):
-    calls = [on_meta(spec.typical(Maker(dtype=torch.bfloat16), length)) for length in (70, 9, 70)]
+    calls = [on_meta(spec.typical(Maker(dtype=torch.bfloat16), length)) for length in (70, 130, 70)]
     given = warnings_of(select_backend(spec.name, **call, capability=capability) for call in calls)
     assert len(given) == ROUTES.get(spec.name, ROUTES[spec.sources])[capability][1]
 
