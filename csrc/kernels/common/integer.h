@@ -1,5 +1,8 @@
 #pragma once
 
+#include <bit>
+#include <cstdint>
+
 #ifdef __CUDACC__
 #define TORCHWELD_HOST_DEVICE __host__ __device__ __forceinline__
 #else
@@ -17,6 +20,18 @@ template <class A, class B>
 TORCHWELD_HOST_DEVICE constexpr auto round_up(A count, B step) {
   return ceil_div(count, step) * step;
 }
+
+// Divides numbers below 2^31 by a multiplication. The default one gives 0.
+struct Divisor {
+  uint32_t reciprocal, shift;
+
+  static constexpr Divisor of(uint32_t divisor) {
+    const uint32_t shift = 31 + std::bit_width(divisor - 1);
+    return {static_cast<uint32_t>((uint64_t{1} << shift) / divisor + 1), shift};
+  }
+
+  TORCHWELD_HOST_DEVICE uint32_t quotient(uint32_t number) const { return uint64_t{number} * reciprocal >> shift; }
+};
 
 // The half-open interval [begin, end).
 struct Range {

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <limits>
+#include <map>
 #include <set>
 #include <type_traits>
 
@@ -37,10 +38,16 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-// On a GPU that it was not built for, a kernel runs from older PTX, in which `await_previous_kernel` does nothing.
-inline bool can_start_early(const void* kernel) {
+// Whether a kernel can use clusters and start early. On a GPU that it was not built for, it runs from older PTX, which
+// cannot.
+inline bool has_hopper_code(const void* kernel) {
+  thread_local std::map<std::pair<const void*, int>, bool> known;
+  int device = 0;
+  if (cudaGetDevice(&device) != cudaSuccess) return false;
+  const auto [entry, is_new] = known.try_emplace({kernel, device});
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90;
+  if (is_new) entry->second = cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90;
+  return entry->second;
 }
 
 // Always grants the device's limit, so that threads launching one kernel at different sizes cannot undercut each other.
@@ -69,7 +76,7 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  if (grid.starts_early && can_start_early(reinterpret_cast<const void*>(kernel))) {
+  if (grid.starts_early && has_hopper_code(reinterpret_cast<const void*>(kernel))) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -8,8 +8,8 @@
 #pragma once
 
 #include "kernels/common/sm90/gemm.cuh"
-#include "kernels/common/sm90/multicast.cuh"
 #include "kernels/common/sm90/pair.cuh"
+#include "kernels/common/sm90/tma.cuh"
 #include "kernels/common/staging.cuh"
 
 namespace torchweld::sm90::pair_gemm {

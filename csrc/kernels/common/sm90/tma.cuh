@@ -13,6 +13,10 @@ __device__ __forceinline__ uint64_t evict_first() {
   return policy;
 }
 
+__device__ __forceinline__ void prefetch_descriptor(const HeadMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map.descriptor));
+}
+
 // One span of a HeadMap. Tokens count from the span's start; those past its end read as zeros and are not written.
 class SpanView {
  public:
@@ -50,13 +54,26 @@ class SpanView {
     }
   }
 
-  // Brings boxes into L2, for a load whose destination is still in use.
+  // Head 0 of a box, to the same address in several blocks of a cluster. `blocks` has a bit for each rank, and each
+  // one's own barrier counts its bytes.
+  __device__ __forceinline__ void multicast_box(uint32_t destination, int token, int feature, Barrier& barrier,
+                                                uint16_t blocks) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+        "[%1, {%2, 0, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+        "l"(descriptor_), "r"(feature), "r"(origin_ + token), "r"(low_), "r"(high_), "r"(barrier.address()), "h"(blocks)
+        : "memory");
+  }
+
+  // These bring boxes into L2, for a load whose destination is still in use.
+  __device__ __forceinline__ void prefetch_box(int token, int head, int feature) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
+                 "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
+  }
+
   __device__ __forceinline__ void prefetch(int token, int head, int features, int box_features = 64) const {
 #pragma unroll 1
-    for (int feature = 0; feature < features; feature += box_features) {
-      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(descriptor_),
-                   "r"(feature), "r"(head), "r"(origin_ + token), "r"(low_), "r"(high_));
-    }
+    for (int feature = 0; feature < features; feature += box_features) prefetch_box(token, head, feature);
   }
 
   template <int kRows>

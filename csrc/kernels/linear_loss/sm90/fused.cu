@@ -50,7 +50,7 @@ __device__ __forceinline__ void for_each_tile(const FusedParams& params, const R
 
 __device__ __forceinline__ void load_tiles(const FusedParams& params, const Maps& maps, Shared& shared) {
   const sm90::SpanView hidden(maps.hidden, {0, 0, maps.hidden.axis_length});
-  const sm90::MulticastView weight(maps.weight, {0, 0, maps.weight.axis_length});
+  const sm90::SpanView weight(maps.weight, {0, 0, maps.weight.axis_length});
   uint32_t turn = 0;
   for_each_tile(params, [&](int token, int column) {
     for (int feature = 0; feature < params.features; feature += kStepDepth) {
@@ -59,7 +59,7 @@ __device__ __forceinline__ void load_tiles(const FusedParams& params, const Maps
       if (sm90::elect_one()) {
         const int own = sm90::rank_in_pair() * kPieces / 2;
         filled.expecting((kGroups + kPieces) * sizeof(Square));
-        weight.load_box(shared.right[stage][own].address(), column + own * kPieceColumns, feature, filled, 0b11);
+        weight.multicast_box(shared.right[stage][own].address(), column + own * kPieceColumns, feature, filled, 0b11);
         hidden.load_box(shared.left[stage][0].address(), token, 0, feature, filled);
       }
       __syncwarp();

@@ -101,8 +101,7 @@ __device__ __forceinline__ void load_boxes(const ProductParams& params, const Ma
   for_each_job(shared, [&](const Job& job) {
     const TokenSpan rows{0, job.run.first, job.run.rows};
     const SpanView left(maps.left, rows);
-    const MulticastView right(maps.right,
-                              sums_rows(kProduct) ? rows : TokenSpan{job.run.expert, 0, maps.right.axis_length});
+    const SpanView right(maps.right, sums_rows(kProduct) ? rows : TokenSpan{job.run.expert, 0, maps.right.axis_length});
     const int left_boxes = gathers(kProduct) ? 0 : ceil_div(job.height, kWarpgroupRows);
     const int right_boxes = job.shares_right || job.height > 0 ? kPieces : 0;
     const int first_box = job.shares_right ? rank_in_pair() : 0, box_step = job.shares_right ? 2 : 1;
@@ -119,8 +118,8 @@ __device__ __forceinline__ void load_boxes(const ProductParams& params, const Ma
         const int column =
             job.column +
             (kProduct == Product::kActivation ? box % 2 * params.result.columns + box / 2 * kSlab : box * kSlab);
-        right.load_box(shared.right[stage][box].address(), right_is_transposed(kProduct) ? depth : column,
-                       right_is_transposed(kProduct) ? column : depth, filled, blocks);
+        right.multicast_box(shared.right[stage][box].address(), right_is_transposed(kProduct) ? depth : column,
+                            right_is_transposed(kProduct) ? column : depth, filled, blocks);
       }
 #pragma unroll 1
       for (int box = 0; box < left_boxes; ++box) {
