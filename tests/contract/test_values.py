@@ -30,6 +30,14 @@ def test_sample_is_finite(spec, target, name):
     assert not any(tensor.cpu().isnan().any() for tensor in evaluation.values())
 
 
+@pytest.mark.sanitize
+@each_op_and_target(choose=kernel_targets)
+def test_misaligned_call_is_finite(spec, target):
+    arguments = map_tensors(LAYOUTS["off_by_one"], spec.typical(target.maker(), 70))
+    evaluation = evaluate(spec, spec.function, arguments | {"backend": target.backend})
+    assert not any(tensor.cpu().isnan().any() for tensor in evaluation.values())
+
+
 @each_op_and_target(every_dtype=True)
 @pytest.mark.parametrize("scale", [1e-3, 30.0])
 def test_small_and_large_inputs(spec, target, scale):

@@ -41,7 +41,10 @@ def at_size(spec, make, rows, width):
 
 @on_targets(SPEC, choose=kernel_targets)
 @each_row_op
-@pytest.mark.parametrize(("rows", "width"), [(70001, 128), (2003, 4096), (2003, 4099), (401, 24576), (43, 140008)])
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(70001, 128), (170001, 37), (2003, 4096), (2003, 4099), (401, 24576), (203, 50257), (43, 140008)],
+)
 def test_blocks_that_take_many_turns(target, spec, rows, width):
     """The rings wrap round, and the parameters' gradients come from many partial sums."""
     arguments = at_size(spec, target.maker(), rows, width)
@@ -55,12 +58,12 @@ def test_blocks_that_take_many_turns(target, spec, rows, width):
 def test_a_row_does_not_depend_on_its_neighbours(target, width):
     x = target.maker().normal(300, width)
     x[::2] += 50  # which sends these rows through a second round of sums
-    assert torch.equal(torchweld.layer_norm(x, width)[1::2], torchweld.layer_norm(x[1::2], width))
+    assert torch.equal(torchweld.layer_norm(x, width)[1::2], torchweld.layer_norm(x[1::2].contiguous(), width))
 
 
 @on_targets(SPEC, choose=main_targets)
 @each_row_op
-@pytest.mark.parametrize("width", [72, 4099, 20000])
+@pytest.mark.parametrize("width", [37, 96, 4099, 20000])
 def test_a_nan_stays_in_its_row(target, spec, width):
     arguments = at_size(spec, target.maker(), 9, width) | {"backend": target.backend}
     name = "up" if spec is SWIGLU_SPEC else "input"
@@ -78,6 +81,15 @@ def test_a_small_spread_far_from_zero(target, width):
     truth = evaluate(LAYER_SPEC, LAYER_SPEC.reference, arguments | {"input": arguments["input"].double()})
     assert (actual["out"] - truth["out"]).abs().max() < 1e-4
     assert (actual["dinput"] - truth["dinput"]).abs().max() < 1e-4 * truth["dinput"].abs().max()
+
+
+@on_targets(SPEC, every_dtype=True, choose=kernel_targets)
+@pytest.mark.parametrize("width", [37, 159])
+def test_short_rows_that_start_with_an_outlier(target, width):
+    """Tiles measure a row from its first element."""
+    arguments = layer_call(target.maker(), (50, width))
+    arguments["input"][:, 0] = 3000
+    check(LAYER_SPEC, target, arguments)
 
 
 @on_targets(SPEC)

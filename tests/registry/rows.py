@@ -8,7 +8,7 @@ from tests.support.accuracy import GATE_GRADIENT, POINTWISE
 from tests.support.spec import OpSpec
 
 # Between them these reach every size of team, aligned and not: a lane, part of a warp, several teams in a block, a
-# block, a cluster, and slices that meet in the workspace.
+# block, a cluster, and slices that meet in the workspace. In 16 bits, the short odd ones go in tiles.
 SHAPES = {
     "width-1": (300, 1),
     "width-3": (700, 3),
@@ -16,6 +16,8 @@ SHAPES = {
     "heads": (2, 37, 3, 128),
     "width-97": (67, 97),
     "width-520": (9, 520),
+    "width-300": (21, 300),
+    "width-1001": (9, 1001),
     "width-1536": (5, 1536),
     "width-4099": (3, 4099),
     "width-8192": (2, 8192),

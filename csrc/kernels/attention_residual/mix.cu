@@ -12,9 +12,9 @@
 namespace torchweld::attention_residual {
 namespace {
 
-template <class T, bool kBackward, bool kAligned>
-class Team : public RowTeam<T, kAligned, kBackward ? 1 : 2> {
-  static constexpr int kRingBytesPerThread = kRingBytes / resident_threads(kBackward, kAligned);
+template <class T, bool kBackward, Alignment kAlignment>
+class Team : public RowTeam<T, kAlignment, kBackward ? 1 : 2> {
+  static constexpr int kRingBytesPerThread = kRingBytes / resident_threads(kBackward, kAlignment);
 
  public:
   __device__ __forceinline__ explicit Team(const Params& params)
@@ -23,13 +23,12 @@ class Team : public RowTeam<T, kAligned, kBackward ? 1 : 2> {
   __device__ __forceinline__ auto start_feed() const {
     const auto cursor = [this, token = this->first_row(), index = 0]() mutable {
       const Matrix& input = params_.inputs[index];
-      const T* data = static_cast<const T*>(input.data);
-      const T* end = data + (params_.tokens - 1) * input.stride + params_.width;
-      const Source<T> source{data + token * input.stride, this->exists(token), end};
+      const Source<T> source{static_cast<const T*>(input.data) + token * input.stride + this->first_column(),
+                             this->exists(token), is_near_end(token, params_.tokens)};
       if (++index == params_.input_count) index = 0, token += params_.plan.row_step();
       return std::array{source};
     };
-    constexpr int kDepth = kRingBytesPerThread / staged_bytes(sizeof(T), kAligned);
+    constexpr int kDepth = kRingBytesPerThread / staged_bytes(sizeof(T), kAlignment);
     return this->template feed<1, kDepth>(this->turns() * params_.input_count, cursor);
   }
 
@@ -50,9 +49,10 @@ __device__ __forceinline__ RowValues take_one(Feed& feed) {
 
 __device__ __forceinline__ float weight_of(float score, float largest) { return fast_exp2((score - largest) * kLog2e); }
 
-template <class T, bool kAligned>
-__global__ void __launch_bounds__(resident_threads(false, kAligned), 1) forward(const __grid_constant__ Params params) {
-  Team<T, false, kAligned> team(params);
+template <class T, Alignment kAlignment>
+__global__ void __launch_bounds__(resident_threads(false, kAlignment), 1)
+    forward(const __grid_constant__ Params params) {
+  Team<T, false, kAlignment> team(params);
   auto feed = team.start_feed();
   const RowValues probe = times(team.parameter(params.query), team.parameter(params.norm_weight));
 
@@ -81,9 +81,10 @@ __global__ void __launch_bounds__(resident_threads(false, kAligned), 1) forward(
   }
 }
 
-template <class T, bool kAligned>
-__global__ void __launch_bounds__(resident_threads(true, kAligned), 1) backward(const __grid_constant__ Params params) {
-  Team<T, true, kAligned> team(params);
+template <class T, Alignment kAlignment>
+__global__ void __launch_bounds__(resident_threads(true, kAlignment), 1)
+    backward(const __grid_constant__ Params params) {
+  Team<T, true, kAlignment> team(params);
   auto feed = team.start_feed();
   const RowValues probe = times(team.parameter(params.query), team.parameter(params.norm_weight));
   RowValues grad_probe{};
@@ -96,41 +97,56 @@ __global__ void __launch_bounds__(resident_threads(true, kAligned), 1) backward(
     float2 upcoming = statistic(1);
     const RowValues gradient = take_one(feed);
     const float correction = team.add_row(Floats<1>{dot(gradient, take_one(feed))})[0];
+    // `out` was rounded, and so is the correction. The values' gradients can bear that; the probe's, which is all such
+    // differences, is mended once the exact one is known.
+    float excess = 0;
+    RowValues along_correction{};
     for (int layer = 0; layer < params.depth; ++layer) {
       const auto [score, scale] = upcoming;
       upcoming = statistic(2 + layer);
       RowValues value = take_one(feed);
       const float weight = weight_of(score, largest) * share;
-      const float along_probe = weight * (team.add_row(Floats<1>{dot(gradient, value)})[0] - correction) * scale;
+      const float grad_score = weight * (team.add_row(Floats<1>{dot(gradient, value)})[0] - correction);
+      const float along_probe = grad_score * scale;
+      excess += grad_score;
       const float along_value = -along_probe * score * scale * params.share_of_column;
 #pragma unroll
       for (int i = 0; i < kThreadColumns; ++i) {
         grad_probe[i] = fmaf(along_probe, value[i], grad_probe[i]);
+        along_correction[i] = fmaf(weight * scale, value[i], along_correction[i]);
         value[i] = fmaf(weight, gradient[i], fmaf(along_probe, probe[i], along_value * value[i]));
       }
       team.store(params.results[layer], token, value);
     }
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; ++i) grad_probe[i] = fmaf(-excess, along_correction[i], grad_probe[i]);
   }
-  team.leave_partials(params.query_partials, times(grad_probe, team.parameter(params.norm_weight)));
-  team.leave_partials(params.norm_weight_partials, times(grad_probe, team.parameter(params.query)));
+  let_next_kernel_start();
+  team.leave_partials(
+      {params.query_partials, params.norm_weight_partials},
+      {times(grad_probe, team.parameter(params.norm_weight)), times(grad_probe, team.parameter(params.query))});
 }
 
 Grid grid_for(const Params& params, bool backward) {
   const RowPlan& plan = params.plan;
-  return {plan.runs, plan.threads(), plan.shared_bytes(kRingBytes / resident_threads(backward, params.aligned))};
+  return {plan.runs, plan.threads(), plan.shared_bytes(kRingBytes / resident_threads(backward, params.alignment))};
 }
 
 }  // namespace
 
 cudaError_t launch_forward(const Params& params, cudaStream_t stream) {
   return with_type(params.dtype, [&]<class T>() {
-    return launch(params.aligned ? forward<T, true> : forward<T, false>, grid_for(params, false), stream, params);
+    return with_alignment(params.alignment, [&]<Alignment kAlignment>() {
+      return launch(forward<T, kAlignment>, grid_for(params, false), stream, params);
+    });
   });
 }
 
 cudaError_t launch_backward(const Params& params, cudaStream_t stream) {
   TORCHWELD_TRY(with_type(params.dtype, [&]<class T>() {
-    return launch(params.aligned ? backward<T, true> : backward<T, false>, grid_for(params, true), stream, params);
+    return with_alignment(params.alignment, [&]<Alignment kAlignment>() {
+      return launch(backward<T, kAlignment>, grid_for(params, true), stream, params);
+    });
   }));
   return launch_column_sums({{{params.query_partials, params.plan.runs, params.width, params.grad_query},
                               {params.norm_weight_partials, params.plan.runs, params.width, params.grad_norm_weight}}},

@@ -11,7 +11,9 @@ constexpr int kMostValues = 128;  // their addresses must fit a launch's 4 KB of
 constexpr int kLargestTeam = 512;
 
 // The threads that a multiprocessor's registers hold.
-constexpr int resident_threads(bool backward, bool aligned) { return backward || !aligned ? 512 : 768; }
+constexpr int resident_threads(bool backward, Alignment alignment) {
+  return backward || alignment == Alignment::kAny ? 512 : 768;
+}
 
 // Contiguous rows at one stride.
 struct Matrix {
@@ -22,7 +24,7 @@ struct Matrix {
 // Results are dense.
 struct Params {
   Dtype dtype;
-  bool aligned;  // whether every row of every tensor starts and ends on a 16-byte boundary
+  Alignment alignment;
   int tokens, width, depth;
   RowPlan plan;
   AnyFloats query, norm_weight;

@@ -11,8 +11,6 @@
 namespace torchweld::causal_conv1d {
 namespace {
 
-constexpr int kDepth = 12;
-
 TORCHWELD_HOST_DEVICE float* partials_of(const Params& params, int tap_or_bias) {
   return params.partials + int64_t{tap_or_bias} * params.plan.runs * params.channels;
 }
@@ -22,27 +20,33 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(true))
     backward(const __grid_constant__ Params params) {
   using Mine = Run<T, kAligned>;
   using Values = typename Mine::Values;
-  __shared__ uint4 ring[kAligned ? 2 * kDepth * kBlockThreads : 1];
+  __shared__ uint4 ring[2 * kRingVectors * kBlockThreads];
   Mine run(params);
   if (!run.exists()) return;
-  run.load_filter();
   Values grad_weight[kTaps] = {}, grad_bias{};
 
   run.for_each_segment([&](const Segment& segment) {
     // The next run's first tokens also send gradients to this one's last.
     const int top = min(segment.end + kHistory, segment.length) - 1;
     const int64_t x_stride = params.x.token_stride, grad_stride = params.grad_out.token_stride;
-    const auto cursor = [=, oldest = top + 1 - kHistory,
-                         x = run.start_of(params.x, segment) + (top + 1 - kHistory) * x_stride,
-                         grad_out = run.start_of(params.grad_out, segment) + (top + 1) * grad_stride]() mutable {
-      return std::array{Source<T>{x -= x_stride, --oldest >= 0}, Source<T>{grad_out -= grad_stride}};
-    };
-    auto feed = feed_rows<2, kDepth>(run.columns, ring, top + 1 - segment.begin, cursor);
+    // Inputs run kHistory turns ahead of upstream gradients.
+    const auto cursor =
+        [&, top, x_stride, grad_stride, oldest = top + 1, x = run.start_of(params.x, segment) + (top + 1) * x_stride,
+         grad_out = run.start_of(params.grad_out, segment) + (top + 1 + kHistory) * grad_stride]() mutable {
+          const int newest = --oldest + kHistory;
+          return std::array{Source<T>{x -= x_stride, oldest >= 0},
+                            Source<T>{grad_out -= grad_stride, newest <= top,
+                                      is_near_end(segment.first_token + newest, params.tokens)}};
+        };
+    auto feed = feed_rows<2, kDepth<kAligned>>(run.columns, ring, kHistory + top + 1 - segment.begin, cursor);
+    run.load_filter();
     // At the start of a turn, both are of the three positions up to that turn's.
     typename Mine::Window inputs, unfinished;
 #pragma unroll
-    for (int tap = 0; tap < kHistory; ++tap) {
-      inputs[tap] = run.load_input(segment, top + 1 - kHistory + tap);
+    for (int tap = kHistory - 1; tap >= 0; --tap) {
+      Values fed[2];
+      feed.take(fed);
+      inputs[tap] = run.input_at(segment, top + 1 - kHistory + tap, fed[0]);
       unfinished[tap] =
           run.load_state(top + 1 == segment.length ? params.grad_final_state : nullptr, segment.sequence, tap);
     }
@@ -55,9 +59,9 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(true))
       --position;
       result -= params.channels;
       Values fed[2];
-      feed.take(fed);
+      feed.template take<!kUsual>(fed);
       Values &oldest = fed[0], &gradient = fed[1];
-      if (!kUsual && position < kHistory) oldest = run.load_state(params.initial_state, segment.sequence, position);
+      if (!kUsual) oldest = run.input_at(segment, position - kHistory, oldest);
       const Values current = inputs[kHistory - 1];
       Values grad_x = unfinished[kHistory - 1];
 #pragma unroll
@@ -88,7 +92,9 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(true))
 #pragma unroll 1
     while (position > segment.begin) {
       step(std::false_type{});
-      const int lowest_usual = run.is_usual() && position <= segment.end ? max(segment.begin, kHistory) : position;
+      const bool may_end = !kAligned && is_near_end(segment.first_token + position - kDepth<kAligned>, params.tokens);
+      const int lowest_usual =
+          run.is_usual() && position <= segment.end && !may_end ? max(segment.begin, kHistory) : position;
 #pragma unroll 1
       while (position - kTaps >= lowest_usual) {
 #pragma unroll
@@ -98,13 +104,14 @@ __global__ void __launch_bounds__(kBlockThreads, resident_blocks(true))
     if (segment.begin == 0) run.store_state_result(segment.sequence, unfinished);
   });
 
+  let_next_kernel_start();
 #pragma unroll
   for (int tap = 0; tap <= kTaps; ++tap) {
     if (tap < kTaps ? !run.has_tap(tap) : !params.bias.data) continue;
     float* partials = partials_of(params, tap) + int64_t{run.index} * params.channels;
     const Values& sums = tap < kTaps ? grad_weight[tap] : grad_bias;
     if constexpr (kAligned) {
-      Columns<float, Mine::kChannels, true>{0, 1, Mine::kChannels}.store(partials + run.columns[0], sums);
+      Columns<float, Mine::kChannels>{0, 1, Mine::kChannels}.store(partials + run.columns[0], sums);
     } else {
       run.columns.scatter(partials, sums);
     }

@@ -27,8 +27,8 @@ struct Plan {
   int team, runs, run_tokens;
 };
 
-inline Plan plan_launch(int tokens, int channels, Dtype dtype, bool backward, int multiprocessors) {
-  const int team = ceil_div(channels, 16 / size_of(dtype));
+inline Plan plan_launch(int tokens, int channels, Dtype dtype, bool by_vectors, bool backward, int multiprocessors) {
+  const int team = round_up(ceil_div(channels, 16 / size_of(dtype)), by_vectors ? 1 : 32);
   const int resident_runs = std::max(1, multiprocessors * resident_blocks(backward) * kBlockThreads / team);
   // Each run of backward leaves partial sums worth ten tokens.
   const int run_tokens = std::max(ceil_div(tokens, resident_runs), backward ? 16 : 1);

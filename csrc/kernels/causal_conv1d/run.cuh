@@ -5,12 +5,17 @@
 
 #include "kernels/causal_conv1d/params.h"
 #include "kernels/common/activation.cuh"
-#include "kernels/common/columns.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/row_feed.cuh"
 
 namespace torchweld::causal_conv1d {
 
 constexpr int kHistory = kTaps - 1;
+
+// The vectors that a thread has on their way for each tensor. An unaligned token takes two.
+constexpr int kRingVectors = 12;
+template <bool kAligned>
+constexpr int kDepth = kAligned ? kRingVectors : kRingVectors / 2;
 
 __device__ __forceinline__ unsigned thread_in_grid() { return blockIdx.x * kBlockThreads + threadIdx.x; }
 
@@ -26,31 +31,35 @@ template <class T, bool kAligned>
 class Run {
  public:
   static constexpr int kChannels = kVectorSize<T>;
+  using Channels = Columns<T, kChannels, kAligned ? Alignment::kAligned : Alignment::kAny>;
   using Values = Floats<kChannels>;
   using Window = Values[kHistory];  // oldest first
 
   __device__ __forceinline__ explicit Run(const Params& params)
       : index(thread_in_grid() / params.plan.team),
-        columns{static_cast<int>(thread_in_grid() % params.plan.team), params.plan.team, params.channels},
+        columns(deal_columns(thread_in_grid() % params.plan.team, params)),
         params_(params) {
-    __builtin_assume(columns.has(0));
+    if (kAligned) __builtin_assume(columns.has(0));
   }
 
   __device__ __forceinline__ bool exists() const { return index < params_.plan.runs; }
 
   // The kernels have a loop without branches for what most models use: all taps, and SiLU.
-  __device__ __forceinline__ bool is_usual() const { return kAligned && params_.width == kTaps && params_.silu; }
+  __device__ __forceinline__ bool is_usual() const { return params_.width == kTaps && params_.silu; }
 
   template <bool kUsual = false>
   __device__ __forceinline__ bool has_tap(int tap) const {
     return kUsual || tap >= kTaps - params_.width;
   }
 
+  // For when the first tokens are on their way. Later calls do nothing.
   __device__ __forceinline__ void load_filter() {
+    if (has_filter_) return;
+    has_filter_ = true;
     with_elements(params_.weight, [&]<class Element>(const Element* elements) {
       if (kAligned && params_.width == kTaps) {
         constexpr int kCount = kChannels * kTaps;
-        const Floats<kCount> mine = Columns<Element, kCount, true>{0, 1, kCount}.load(elements + columns[0] * kTaps);
+        const Floats<kCount> mine = Columns<Element, kCount>{0, 1, kCount}.load(elements + columns[0] * kTaps);
 #pragma unroll
         for (int i = 0; i < kCount; ++i) weight[i % kTaps][i / kTaps] = mine[i];
       } else {
@@ -105,9 +114,8 @@ class Run {
   }
 
   // The input at `position`, which may lie before the sequence by up to kHistory.
-  __device__ __forceinline__ Values load_input(const Segment& segment, int position) const {
-    return position >= 0 ? columns.load(start_of(params_.x, segment) + position * params_.x.token_stride)
-                         : load_state(params_.initial_state, segment.sequence, kHistory + position);
+  __device__ __forceinline__ Values input_at(const Segment& segment, int position, const Values& fed) const {
+    return position >= 0 ? fed : load_state(params_.initial_state, segment.sequence, kHistory + position);
   }
 
   // Visits this run's segments in order, and zeroes its results past the last sequence. An empty sequence goes to the
@@ -139,10 +147,16 @@ class Run {
   }
 
   int index;
-  Columns<T, kChannels, kAligned> columns;
+  Channels columns;
   Values weight[kTaps], bias;
 
  private:
+  // Of unaligned channels, each warp has one stretch.
+  __device__ __forceinline__ static Channels deal_columns(int thread, const Params& params) {
+    if (kAligned) return {thread, params.plan.team, params.channels};
+    return {thread / kWarpSize * kWarpSize * kChannels + thread % kWarpSize, kWarpSize, params.channels};
+  }
+
   __device__ __forceinline__ int64_t state_offset(int sequence, int tap) const {
     return int64_t{sequence} * params_.channels * (params_.width - 1) + tap + params_.width - kTaps;
   }
@@ -168,6 +182,7 @@ class Run {
   }
 
   const Params& params_;
+  bool has_filter_ = false;
 };
 
 inline Grid grid_for(const Plan& plan) {

@@ -15,6 +15,21 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
                : "memory");
 }
 
+// Copies up to 16 bytes, and fills the rest with zeros.
+__device__ __forceinline__ void copy_bytes_async(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(min(max(bytes, 0), 16))
+               : "memory");
+}
+
+// The same for the end of a tensor, where compute-sanitizer would count all 16 bytes as read. `bytes` is even.
+__device__ __forceinline__ void copy_last_bytes(uint32_t destination, const void* source, int bytes) {
+  if (bytes <= 0 || bytes >= 16) return copy_async(destination, source, bytes > 0);
+  auto* words = static_cast<uint16_t*>(__cvta_shared_to_generic(destination));
+#pragma unroll 1
+  for (int i = 0; i < 8; ++i) words[i] = 2 * i < bytes ? static_cast<const uint16_t*>(source)[i] : 0;
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `kPending` of this thread's committed groups are in flight.

@@ -11,6 +11,12 @@ constexpr uint32_t kWholeWarp = 0xffffffffu;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// Hides a value from the compiler, which then neither computes it again nor computes anything from it ahead of time.
+__device__ __forceinline__ int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A named barrier that warps may reach from different branches, which __syncthreads does not allow.
 template <int kBarrier, int kThreads>
 __device__ __forceinline__ void sync_across_branches() {

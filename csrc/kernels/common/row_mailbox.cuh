@@ -45,14 +45,8 @@ __device__ __forceinline__ float add_lanes_apart(const Floats<kSums>& sums, int 
   }
 }
 
-// Keeps a value in a register, where the compiler would compute it again on the path that a whole team waits for.
-__device__ __forceinline__ uint32_t pinned(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-// Each warp posts its `kSums` sums, 1, 2 or 4, to every block of the cluster, and then adds up all that its own block
-// received. Rounds alternate between two sets of slots, so one wait a round is enough. A cluster uses asynchronous
+// Each warp posts its `kSums` sums, 1, 2 or 4, and then adds up all of its team's. The blocks of a cluster then do the
+// same. Rounds alternate between two sets of slots, so one wait a round is enough. A cluster uses asynchronous
 // stores, because its plain barrier would also wait for the previous row to reach global memory.
 template <int kSums>
 class RowMailbox {
@@ -60,12 +54,12 @@ class RowMailbox {
   __device__ __forceinline__ RowMailbox(const RowPlan& plan, int team_index, uint4* memory)
       : plan_(plan), team_index_(team_index), lane_(pinned(lane_index())), memory_(memory) {
     if (plan.team <= kWarpSize) return;
-    const int team_warps = plan.team / kWarpSize, set_slots = kBlockSlots * plan.cluster();
     float* slots = reinterpret_cast<float*>(memory + 1);
 #pragma unroll 1
-    for (int slot = threadIdx.x; slot < 2 * plan.teams * set_slots; slot += blockDim.x) slots[slot] = 0;
-    slots += 2 * team_index * set_slots;
-    const int warp = blockIdx.x % plan.cluster() * team_warps + threadIdx.x / kWarpSize - team_index * team_warps;
+    for (int slot = threadIdx.x; slot < 2 * (plan.teams + 1) * kBlockSlots; slot += blockDim.x) slots[slot] = 0;
+    slots += 2 * team_index * kBlockSlots;
+    const int warp = (threadIdx.x - team_index * plan.team) / kWarpSize;
+    // Or the compiler would compute them again, on the path that a whole team waits for.
     inbox_ = pinned(shared_address(slots + lane_));
     outbox_ = pinned(shared_address(slots + warp * kSums + lane_ % kSums));
     __syncthreads();
@@ -79,9 +73,8 @@ class RowMailbox {
 
   // All of a team's threads get the same bits. Teams do not wait for each other.
   __device__ __forceinline__ Floats<kSums> add_threads(const Floats<kSums>& of_thread) {
-    const float of_warp = add_lanes_apart(of_thread, lane_);
-    const float sum =
-        add_like_lanes<kSums>(plan_.meeting == Meeting::kCluster ? meet_in_cluster(of_warp) : meet_in_block(of_warp));
+    float sum = add_like_lanes<kSums>(meet_in_block(add_lanes_apart(of_thread, lane_)));
+    if (plan_.meeting == Meeting::kCluster) sum = add_like_lanes<kSums>(meet_in_cluster(sum));
     ++round_;
     Floats<kSums> sums;
 #pragma unroll
@@ -98,7 +91,8 @@ class RowMailbox {
 
   // Slots that no warp posts to stay zero.
   __device__ __forceinline__ float receive(uint32_t offset) const {
-    return slot_at(inbox_ + offset) + slot_at(inbox_ + offset + kBlockBytes / 2);
+    const float low = slot_at(inbox_ + offset);
+    return kSums == 1 ? low : low + slot_at(inbox_ + offset + kBlockBytes / 2);
   }
 
   __device__ __forceinline__ float meet_in_block(float of_warp) const {
@@ -121,22 +115,19 @@ class RowMailbox {
     asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(plan_.team) : "memory");
   }
 
-  __device__ __forceinline__ float meet_in_cluster([[maybe_unused]] float of_warp) const {
-    float sum = 0;
+  // A team in a cluster is its whole block, and the cluster's slots follow its own.
+  __device__ __forceinline__ float meet_in_cluster([[maybe_unused]] float of_block) const {
+    const uint32_t set = (2 + round_ % 2) * kBlockBytes;
 #if __CUDA_ARCH__ >= 900
-    const uint32_t set = round_ % 2 * kBlockBytes * plan_.slices;
-    const uint32_t bytes = static_cast<uint32_t>(plan_.team) / kWarpSize * plan_.slices * kSums * sizeof(float);
     sm90::Barrier& barrier = barriers()[round_ % 2];
-    if (threadIdx.x == 0) barrier.expecting(bytes);
-#pragma unroll 1
-    for (int block = lane_ / kSums; block < plan_.slices; block += kWarpSize / kSums) {
-      post(block, outbox_ + set, of_warp, barrier);
+    if (threadIdx.x < plan_.slices * kSums) {
+      if (threadIdx.x == 0) barrier.expecting(plan_.slices * kSums * sizeof(float));
+      const uint32_t slot = blockIdx.x % plan_.slices * kSums + lane_ % kSums;
+      post(threadIdx.x / kSums, shared_address(memory_ + 1) + set + slot * sizeof(float), of_block, barrier);
     }
     barrier.wait(round_ / 2);
-#pragma unroll 2
-    for (uint32_t offset = 0; offset < bytes; offset += kBlockBytes) sum += receive(set + offset);
 #endif
-    return sum;
+    return receive(set);
   }
 
   __device__ __forceinline__ sm90::Barrier* barriers() const { return reinterpret_cast<sm90::Barrier*>(memory_); }

@@ -1,8 +1,8 @@
 // The core of the kernels that stream rows: which rows and columns a thread has, and how a row's threads add things up.
 #pragma once
 
+#include "kernels/common/row_feed.cuh"
 #include "kernels/common/row_mailbox.cuh"
-#include "kernels/common/shifted_feed.cuh"
 
 namespace torchweld {
 
@@ -28,8 +28,28 @@ __device__ __forceinline__ RowValues times(RowValues a, const RowValues& b) {
   return a;
 }
 
+// Adds `rows` rows of each parameter's gradient, `row_of(parameter, row)`, in order, into its `partials` from `first`,
+// unless that is null. The block shares the `columns`.
+template <int kCount, class RowOf>
+__device__ __forceinline__ void add_staged_partials(float* const (&partials)[kCount], int64_t first, Range columns,
+                                                    int rows, const RowOf& row_of) {
+#pragma unroll 1
+  for (int column = columns.begin + threadIdx.x; column < columns.end; column += blockDim.x) {
+    double sums[kCount] = {};  // of up to 1024 in a row
+#pragma unroll 4
+    for (int row = 0; row < rows; ++row) {
+#pragma unroll
+      for (int index = 0; index < kCount; ++index) sums[index] += row_of(index, row)[column];
+    }
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      if (partials[index]) partials[index][first + column] = static_cast<float>(sums[index]);
+    }
+  }
+}
+
 // A row's threads add up `kSums` numbers at a time.
-template <class T, bool kAligned, int kSums>
+template <class T, Alignment kAlignment, int kSums>
 class RowTeam {
  public:
   // The first three must be kernel parameters, which then take no registers.
@@ -39,8 +59,8 @@ class RowTeam {
         width_(width),
         run_(blockIdx.x / plan.slices),
         index_(threadIdx.x / plan.team),
-        first_column_(blockIdx.x % plan.slices * plan.slice_width()),
-        columns_(deal_columns(threadIdx.x % plan.team, plan.team, min(plan.slice_width(), width - first_column_))),
+        first_column_(first_column_of(index_)),
+        columns_(deal_columns()),
         mailbox_(plan, index_, ring() + blockDim.x * (ring_bytes_per_thread / sizeof(uint4))) {}
 
   __device__ __forceinline__ int turns() const { return plan_.turns(run_, rows_); }
@@ -54,11 +74,7 @@ class RowTeam {
 
   template <int kTensors, int kDepth, class Cursor>
   __device__ __forceinline__ auto feed(int takes, const Cursor& cursor) const {
-    if constexpr (kAligned) {
-      return feed_rows<kTensors, kDepth>(columns_, ring(), takes, cursor);
-    } else {
-      return ShiftedFeed<T, kThreadColumns, kTensors, kDepth, Cursor>(columns_, ring(), takes, cursor);
-    }
+    return feed_rows<kTensors, kDepth>(columns_, ring(), takes, cursor);
   }
 
   __device__ __forceinline__ RowValues parameter(const AnyFloats& tensor) const {
@@ -68,7 +84,7 @@ class RowTeam {
   __device__ __forceinline__ void store(void* result, int row, const RowValues& values) const {
     if (!exists(row)) return;
     T* start = static_cast<T*>(result) + int64_t{row} * width_ + first_column_;
-    if (!kAligned && plan_.team >= kWarpSize) {
+    if (kAlignment == Alignment::kAny && plan_.team >= kWarpSize) {
       Mine{columns_.thread, kWarpSize, columns_.width}.store(start, values);  // whose offsets are then constants
     } else {
       columns_.store(start, values);
@@ -81,26 +97,41 @@ class RowTeam {
     return plan_.team <= kWarpSize ? add_lanes(of_thread, plan_.team) : mailbox_.add_threads(of_thread);
   }
 
-  // Adds the teams' gradients of a parameter, in order, into this run's row of `partials`. It overwrites the ring.
-  __device__ __forceinline__ void leave_partials(float* partials, const RowValues& gradient) const {
-    float* of_teams = reinterpret_cast<float*>(ring());
+  // Adds the teams' gradients of each parameter into this run's row of its `partials`. It overwrites the ring, at 64
+  // bytes a thread for each.
+  template <int kCount>
+  __device__ __forceinline__ void leave_partials(float* const (&partials)[kCount],
+                                                 const RowValues (&gradients)[kCount]) const {
+    const auto of_team = [&](int parameter, int team) {
+      return reinterpret_cast<float*>(ring()) + (parameter * plan_.teams + team) * plan_.slice_width();
+    };
+    wait_for_copies<0>();
     __syncthreads();
-    columns_.scatter(of_teams + index_ * plan_.slice_width(), gradient);
-    __syncthreads();
-    for (int column = threadIdx.x; column < columns_.width; column += blockDim.x) {
-      double sum = 0;  // of up to 256 in a row
-      for (int team = 0; team < plan_.teams; ++team) sum += of_teams[team * plan_.slice_width() + column];
-      partials[int64_t{run_} * width_ + first_column_ + column] = static_cast<float>(sum);
+#pragma unroll
+    for (int index = 0; index < kCount * kThreadColumns; ++index) {
+      const int parameter = index / kThreadColumns, i = index % kThreadColumns;
+      of_team(parameter, index_)[columns_[i]] = gradients[parameter][i];
     }
+    __syncthreads();
+    // Several teams have one slice, but may differ in phase.
+    const int end = plan_.teams > 1 ? width_ : first_column_ + columns_.width;
+    add_staged_partials(partials, int64_t{run_} * width_, {max(first_column_, 0), end}, plan_.teams,
+                        [&](int parameter, int team) { return of_team(parameter, team) - first_column_of(team); });
   }
 
  private:
-  using Mine = Columns<T, kThreadColumns, kAligned>;
+  using Mine = Columns<T, kThreadColumns, kAlignment>;
 
-  // Of unaligned rows, each warp has one stretch.
-  __device__ __forceinline__ static Mine deal_columns(int thread, int team, int width) {
-    if (kAligned) return {thread, team, width};
-    return {thread / kWarpSize * kWarpSize * kThreadColumns + thread % kWarpSize, min(team, kWarpSize), width};
+  __device__ __forceinline__ int first_column_of(int team) const {
+    const int phase = Mine::kHasEdges ? phase_of(plan_.first_row(run_, team), width_, sizeof(T)) : 0;
+    return blockIdx.x % plan_.slices * plan_.slice_width() - phase;
+  }
+
+  __device__ __forceinline__ Mine deal_columns() const {
+    const int thread = threadIdx.x % plan_.team, width = min(plan_.slice_width(), width_ - first_column_);
+    if (kAlignment != Alignment::kAny) return {thread, plan_.team, width, Mine::kHasEdges ? max(-first_column_, 0) : 0};
+    // Each warp has one stretch.
+    return {thread / kWarpSize * kWarpSize * kThreadColumns + thread % kWarpSize, min(plan_.team, kWarpSize), width};
   }
 
   __device__ __forceinline__ static uint4* ring() {

@@ -4,9 +4,12 @@
 //          frequent id is spread over the GPU. In `write_rows`, the team at the start of each id's run adds its
 //          pieces and its other tokens, in order. The blocks after those zero the rows that no token named.
 // Memory:  registers only; in global memory, a float32 row for each piece and an integer for each row.
+#include <array>
+
 #include "kernels/common/columns.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/embedding/cells.cuh"
+#include "kernels/embedding/loose_vector.cuh"
 #include "kernels/embedding/params.h"
 
 namespace torchweld::embedding {
@@ -19,26 +22,32 @@ __device__ __forceinline__ bool has_gradient(const BackwardParams& params, uint3
 template <class T, bool kAligned>
 class RowSum {
   static constexpr int kCount = 2 * kVectorSize<T>;
-  using Mine = Columns<T, kCount, kAligned>;
+  // The gradient's row is in phase with itself, and the others are fetched to match.
+  using Mine = Columns<T, kCount, kAligned ? Alignment::kAligned : Alignment::kInPhase>;
 
  public:
-  __device__ __forceinline__ RowSum(const BackwardParams& params, int thread)
-      : params_(params), columns_{thread, params.team, params.width} {}
+  __device__ __forceinline__ RowSum(const BackwardParams& params, int thread, uint32_t id)
+      : params_(params), id_(id), columns_{thread, params.team, params.width + phase(), phase()} {}
 
   __device__ __forceinline__ void add_tokens(int begin, int end) {
     const T* grad_out = static_cast<const T*>(params_.grad_out);
     constexpr int kInFlight = kAligned ? 4 : 2;
     for (int first = begin; first < end; first += kInFlight) {
       uint32_t tokens[kInFlight];
-      typename Mine::Fetched rows[kInFlight];
+      decltype(fetch(grad_out, true)) rows[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) tokens[i] = __ldg(params_.sorted.tokens + min(first + i, end - 1));
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        rows[i] = columns_.fetch(grad_out + tokens[i] * params_.grad_out_stride, first + i < end);
-      }
+      for (int i = 0; i < kInFlight; ++i)
+        rows[i] = fetch(grad_out + tokens[i] * params_.grad_out_stride, first + i < end);
 #pragma unroll
-      for (const auto& row : rows) add(Mine::unpack(row.pieces));
+      for (const auto& row : rows) {
+        if constexpr (kAligned) {
+          add(Mine::unpack(row.pieces));
+        } else {
+          add(Mine::unpack({row[0].vector(), row[1].vector()}));
+        }
+      }
     }
   }
 
@@ -50,17 +59,31 @@ class RowSum {
 
   __device__ __forceinline__ void store_piece(int piece) const { of_piece().store(piece_row(piece), sum_); }
 
-  __device__ __forceinline__ void store_row(int id) const {
-    columns_.store(static_cast<T*>(params_.grad_weight) + int64_t{id} * params_.width, sum_);
+  __device__ __forceinline__ void store_row() const {
+    columns_.store(static_cast<T*>(params_.grad_weight) + int64_t{id_} * params_.width - phase(), sum_);
   }
 
  private:
+  __device__ __forceinline__ int phase() const { return kAligned ? 0 : phase_of(id_, params_.width, sizeof(T)); }
+
+  __device__ __forceinline__ auto fetch(const T* row, bool exists) const {
+    if constexpr (kAligned) {
+      return columns_.fetch(row, exists);
+    } else {
+      const auto piece = [&](int index) {
+        return exists ? LooseVector<T>::fetch(row, columns_.start_of(index) - phase(), params_.width)
+                      : LooseVector<T>{};
+      };
+      return std::array{piece(0), piece(1)};
+    }
+  }
+
   __device__ __forceinline__ void add(const Floats<kCount>& values) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sum_[i] += values[i];
   }
 
-  __device__ __forceinline__ Columns<float, kCount, true> of_piece() const {
+  __device__ __forceinline__ Columns<float, kCount> of_piece() const {
     return {columns_.thread, params_.team, params_.team * kCount};
   }
 
@@ -69,6 +92,7 @@ class RowSum {
   }
 
   const BackwardParams& params_;
+  uint32_t id_;
   Mine columns_;
   Floats<kCount> sum_{};
 };
@@ -86,7 +110,7 @@ __global__ void __launch_bounds__(kThreads) sum_pieces(const __grid_constant__ B
   if (piece >= params.tokens / params.piece_size) return;
   const int begin = piece * params.piece_size, end = begin + params.piece_size;
   if (ids[begin] != ids[end - 1] || !has_gradient(params, ids[begin])) return;
-  RowSum<T, kAligned> sum(params, thread);
+  RowSum<T, kAligned> sum(params, thread, ids[begin]);
   sum.add_tokens(begin, end);
   sum.store_piece(piece);
 }
@@ -99,11 +123,11 @@ __device__ __forceinline__ void sum_run(const BackwardParams& params) {
   if ((begin > 0 && params.sorted.ids[begin - 1] == id) || !has_gradient(params, id)) return;
   const int end = params.run_ends[id], size = params.piece_size;
   const int first_piece = ceil_div(static_cast<int>(begin), size), last_piece = end / size;
-  RowSum<T, kAligned> sum(params, thread);
+  RowSum<T, kAligned> sum(params, thread, id);
   sum.add_tokens(begin, min(end, first_piece * size));
   sum.add_pieces(first_piece, last_piece);
   sum.add_tokens(max(first_piece, last_piece) * size, end);
-  sum.store_row(id);
+  sum.store_row();
 }
 
 // The gradient is dense and starts aligned, so odd rows are zeroed by vectors too, but for their edges.
@@ -128,7 +152,7 @@ __device__ __forceinline__ void zero_absent_rows(const BackwardParams& params, u
 }
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, 3)
     write_rows(const __grid_constant__ BackwardParams params, uint32_t run_blocks, int vectors) {
   if (blockIdx.x < run_blocks) {
     sum_run<T, kAligned>(params);

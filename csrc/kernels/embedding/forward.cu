@@ -1,23 +1,24 @@
 // Forward of embedding: a copy of rows, whatever their dtype.
 //
-// Tiling:  a thread moves 64 bytes, or 16 smaller words, in the widest words that the addresses allow.
+// Tiling:  a thread writes four aligned vectors. Where rows are not aligned, it reads two for each.
 // Memory:  registers only.
 #include <cassert>
 
 #include "kernels/common/launch.cuh"
 #include "kernels/embedding/cells.cuh"
+#include "kernels/embedding/loose_vector.cuh"
 #include "kernels/embedding/params.h"
 
 namespace torchweld::embedding {
 namespace {
 
-template <class Word>
-constexpr int kWords = sizeof(Word) == 16 ? 4 : 16;
+constexpr int kCount = 4;
+using Word = uint16_t;
 
-template <class Word>
-__global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ ForwardParams params) {
-  constexpr int kCount = kWords<Word>;
-  const Cells<kCount> cells(blockIdx.x, params.row_bytes / sizeof(Word));
+template <bool kAligned>
+__global__ void __launch_bounds__(kThreads)
+    gather(const __grid_constant__ ForwardParams params, int width, int vectors) {
+  const Cells<kCount> cells(blockIdx.x, vectors);
   int64_t ids[kCount] = {};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) ids[i] = load(params.ids, min(cells[i].row, params.tokens - 1));
@@ -27,31 +28,40 @@ __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Forwa
   assert(all_exist && "each id in input must be a row of weight");
   if (!all_exist) return;
 
-  Word words[kCount];
+  const auto start_of = [&](const Cell& cell) -> int {
+    return cell.column * kVectorSize<Word> - (kAligned ? 0 : phase_of(cell.row, width, sizeof(Word)));
+  };
+  std::conditional_t<kAligned, Vector<Word>, LooseVector<Word>> fetched[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const void* row = static_cast<const char*>(params.weight) + ids[i] * params.stride_bytes;
-    words[i] = __ldg(static_cast<const Word*>(row) + cells[i].column);
+    const Word* row = static_cast<const Word*>(params.weight) + ids[i] * (params.stride_bytes / int{sizeof(Word)});
+    if constexpr (kAligned) {
+      fetched[i] = {__ldg(reinterpret_cast<const uint4*>(row + start_of(cells[i])))};
+    } else {
+      fetched[i] = LooseVector<Word>::fetch(row, start_of(cells[i]), width);
+    }
   }
-  Word* out = static_cast<Word*>(params.out) + int64_t{blockIdx.x} * kCount * kThreads + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (cells[i].row < params.tokens) __stwb(out + i * kThreads, words[i]);
+    if (cells[i].row >= params.tokens) return;
+    const int start = start_of(cells[i]);
+    Word* out = static_cast<Word*>(params.out) + cells[i].row * width + start;
+    if constexpr (kAligned) {
+      fetched[i].store(out);
+    } else {
+      fetched[i].vector().store_part(out, -start, width - start);
+    }
   }
-}
-
-template <class Word>
-cudaError_t launch_with(const ForwardParams& params, cudaStream_t stream) {
-  const int64_t blocks = Cells<kWords<Word>>::blocks(params.tokens, params.row_bytes / sizeof(Word));
-  return launch(gather<Word>, {blocks, kThreads}, stream, params);
 }
 
 }  // namespace
 
 cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
-  const uint64_t all_steps = reinterpret_cast<uintptr_t>(params.weight) | params.row_bytes | params.stride_bytes;
-  if (all_steps % 16 == 0) return launch_with<uint4>(params, stream);
-  return all_steps % 4 == 0 ? launch_with<uint32_t>(params, stream) : launch_with<uint16_t>(params, stream);
+  const bool aligned = (reinterpret_cast<uintptr_t>(params.weight) | params.row_bytes | params.stride_bytes) % 16 == 0;
+  const int width = params.row_bytes / sizeof(Word);
+  const int vectors = ceil_div(width_with_phase(width, sizeof(Word)), kVectorSize<Word>);
+  const Grid grid{Cells<kCount>::blocks(params.tokens, vectors), kThreads};
+  return launch(aligned ? gather<true> : gather<false>, grid, stream, params, width, vectors);
 }
 
 }  // namespace torchweld::embedding

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/common/alignment.h"
 #include "kernels/common/arguments.h"
 
 namespace torchweld::embedding {

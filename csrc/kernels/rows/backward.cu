@@ -1,6 +1,6 @@
 // Backward of rms_norm, layer_norm, dyt and swiglu.
 //
-// Tiling:  as in forward.cu, with 512 threads a multiprocessor. A thread also keeps its columns' parameter gradients.
+// Tiling:  as in forward.cu, with fewer threads. A thread also keeps its columns' parameter gradients.
 //          Each block leaves one row of partial sums, and a second kernel adds those in order.
 // Memory:  96 KB a multiprocessor of rows on their way in, in which a block's teams add their gradients at the end.
 #include "kernels/common/column_sums.h"
@@ -13,7 +13,7 @@ namespace {
 // Normalises `x`, and turns `gradient` from that of the weighted row into that of the input. `on_column(i)` is called
 // between the two.
 template <bool kCentered, class Team, class OnColumn>
-__device__ __forceinline__ bool through_norm(Team& team, int row, float eps, const Values& weight, Values& x,
+__device__ __forceinline__ bool through_norm(Team& team, int row, const Params& params, const Values& weight, Values& x,
                                              Values& gradient, const OnColumn& on_column) {
   const auto along_input = [&] { return dot(times(gradient, x), weight); };
   Floats<4> means{};  // of x, x squared, the weighted gradient times x, and the weighted gradient
@@ -28,7 +28,7 @@ __device__ __forceinline__ bool through_norm(Team& team, int row, float eps, con
   }
   const float mean = means[0], offset = means[3];
   // With eps = 0, the zeros of a row past the last would put NaN into the weight's gradient.
-  const float scale = inverse_deviation(means[1], mean, team.exists(row) ? eps : 1);
+  const float scale = inverse_deviation(means[1], mean, team.exists(row) ? params.eps : 1);
   const float slope = (means[2] - mean * offset) * scale;
 #pragma unroll
   for (int i = 0; i < kThreadColumns; ++i) {
@@ -39,14 +39,48 @@ __device__ __forceinline__ bool through_norm(Team& team, int row, float eps, con
   return true;
 }
 
-template <class T, Formula kFormula, bool kAligned>
-__global__ void __launch_bounds__(Team<T, kFormula, true, kAligned>::kVariant.resident_threads(), 1)
+struct alignas(16) RowTerms {
+  float scale, slope, mean, offset;
+};
+
+template <bool kCentered, class T, Formula kFormula, class OnColumn>
+__device__ __forceinline__ bool through_norm(TileTeam<T, kFormula, true>& team, int tile, const Params& params,
+                                             const Values& weight, Values& x, Values& gradient,
+                                             const OnColumn& on_column) {
+  const auto describe = [&](const auto& row) {
+    const float origin = origin_of<kCentered>(row);
+    const auto means = row.template average < kCentered
+                           ? 4
+                           : 2 > ([&](int column, auto& sums) {
+                               const float distance = row.at(team.kInput, column) - origin;
+                               float weighted = row.at(team.kGradOut, column) * row.weight_at(column);
+                               if constexpr (kFormula == Formula::kGatedRmsNorm)
+                                 weighted *= open_gate<T>(row.at(team.kGate, column), params.gate_is_silu).value;
+                               sums[0] = fmaf(distance, distance, sums[0]);
+                               sums[1] = fmaf(weighted, distance, sums[1]);
+                               if constexpr (kCentered) sums[2] += distance, sums[3] += weighted;
+                             });
+    const float mean = kCentered ? means[2 * kCentered] : 0, offset = kCentered ? means[3 * kCentered] : 0;
+    const float scale = inverse_deviation(means[0], mean, row.exists ? params.eps : 1);
+    return RowTerms{scale, (means[1] - mean * offset) * scale, origin + mean, offset};
+  };
+  team.for_each_with_row(tile, describe, [&](int i, const RowTerms& row) {
+    x[i] = (kCentered ? x[i] - row.mean : x[i]) * row.scale;
+    on_column(i);
+    gradient[i] = fmaf(-x[i], row.slope, gradient[i] * weight[i] - (kCentered ? row.offset : 0)) * row.scale;
+  });
+  return true;
+}
+
+template <class Mine>
+__global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
     backward(const __grid_constant__ Params params) {
-  using Mine = Team<T, kFormula, true, kAligned>;
+  using T = typename Mine::Element;
   constexpr Variant kVariant = Mine::kVariant;
+  constexpr Formula kFormula = kVariant.formula;
   Mine team(params);
-  auto feed = team.start_feed();
-  const Values weight = team.weight();
+  auto&& feed = team.start_feed();
+  const Values weight = weight_of(team, params);
   const float alpha = kFormula == Formula::kDyt ? load(params.alpha, 0) : 0;
   Values grad_weight{}, grad_bias{};
   float grad_alpha = 0;
@@ -84,7 +118,7 @@ __global__ void __launch_bounds__(Team<T, kFormula, true, kAligned>::kVariant.re
         grad_alpha = fmaf(gradient[i], input, grad_alpha);
         gradient[i] *= alpha;
       }
-    } else if (!through_norm<kFormula == Formula::kLayerNorm>(team, row, params.eps, weight, x, gradient,
+    } else if (!through_norm<kFormula == Formula::kLayerNorm>(team, row, params, weight, x, gradient,
                                                               through_parameters)) {
       continue;
     }
@@ -92,8 +126,13 @@ __global__ void __launch_bounds__(Team<T, kFormula, true, kAligned>::kVariant.re
     if constexpr (kVariant.is_gated()) team.store(params.grad_gate, row, grad_gate);
   }
 
-  if constexpr (kFormula != Formula::kSwiglu) team.leave_if_wanted(params.weight_partials, grad_weight);
-  if constexpr (kVariant.has_bias()) team.leave_if_wanted(params.bias_partials, grad_bias);
+  let_next_kernel_start();
+  if (params.known_rounds != kVariant.rounds()) return;
+  if constexpr (kVariant.has_bias()) {
+    team.leave_partials({params.weight_partials, params.bias_partials}, {grad_weight, grad_bias});
+  } else if constexpr (kFormula != Formula::kSwiglu) {
+    team.leave_partials({params.weight_partials}, {grad_weight});
+  }
   if constexpr (kFormula == Formula::kDyt) {
     grad_alpha = reduce_lanes(grad_alpha);
     if (lane_index() == 0) params.alpha_partials[(blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize] = grad_alpha;
@@ -102,9 +141,9 @@ __global__ void __launch_bounds__(Team<T, kFormula, true, kAligned>::kVariant.re
 
 struct Backward {
   static constexpr bool kBackward = true;
-  template <class T, Formula kFormula, bool kAligned>
+  template <class Mine>
   static Kernel kernel() {
-    return backward<T, kFormula, kAligned>;
+    return backward<Mine>;
   }
 };
 

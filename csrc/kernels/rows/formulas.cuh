@@ -3,12 +3,21 @@
 
 #include "kernels/common/activation.cuh"
 #include "kernels/rows/team.cuh"
+#include "kernels/rows/tile_team.cuh"
 
 namespace torchweld::rows {
 
 template <class T>
 __device__ __forceinline__ float tanh_for(float z) {
   return sizeof(T) == 2 ? fast_tanh(z) : tanhf(z);
+}
+
+template <class Team>
+__device__ __forceinline__ Values weight_of(const Team& team, const Params& params) {
+  Values weight = team.parameter(params.weight);
+#pragma unroll
+  for (float& value : weight.values) value += params.weight.data ? params.weight_offset : 1;
+  return weight;
 }
 
 struct Gate {
@@ -34,6 +43,13 @@ __device__ __forceinline__ bool centered_means(Team& team, int row, Values& x, F
   for (int i = 0; i < kThreadColumns; ++i) x[i] -= cancels && team.has_column(i) ? means[0] : 0;
   means = sum_up();
   return team.average(row, 1, means);
+}
+
+// The rows of a tile are added up as distances from this. No element lies more than sqrt(width) deviations from the
+// mean, so the variance keeps more bits than 16-bit results need.
+template <bool kCentered, class Row>
+__device__ __forceinline__ float origin_of(const Row& row) {
+  return kCentered ? row.at(0, 0) : 0;
 }
 
 __device__ __forceinline__ float inverse_deviation(float mean_square, float mean, float eps) {

@@ -11,9 +11,10 @@ namespace torchweld::rows {
 struct Params {
   Formula formula;
   Dtype dtype;
-  bool aligned;  // whether every row of every tensor starts and ends on a 16-byte boundary
+  Alignment alignment;
   int rows, width;
   RowPlan plan;
+  Tiles tiles;  // if there are any, the plan deals them out as its rows
   RowTensor input, gate;
   AnyFloats weight, bias, alpha;
   float eps, weight_offset, share_of_column;

@@ -8,22 +8,25 @@ namespace torchweld::rows {
 
 using Values = RowValues;
 
-template <class T, Formula kFormula, bool kBackward, bool kAligned>
-class Team : public RowTeam<T, kAligned, Variant{kFormula, kBackward}.sums()> {
+constexpr int sums_of(Formula formula, bool backward) { return Variant{formula, backward}.sums(); }
+
+template <class T, Formula kFormula, bool kBackward, Alignment kAlignment>
+class Team : public RowTeam<T, kAlignment, sums_of(kFormula, kBackward)> {
  public:
-  static constexpr Variant kVariant{kFormula, kBackward, kAligned, sizeof(T)};
+  using Element = T;
+  static constexpr Variant kVariant{kFormula, kBackward, kAlignment, sizeof(T)};
   static constexpr int kInputs = kVariant.inputs(), kRingBytesPerThread = kVariant.ring_bytes_per_thread();
   static constexpr int kSums = kVariant.sums();
   static constexpr int kInput = 0, kGate = 1, kGradOut = kInputs - 1;  // positions among a turn's rows
 
   __device__ __forceinline__ explicit Team(const Params& params)
-      : RowTeam<T, kAligned, kSums>(params.plan, params.rows, params.width, kRingBytesPerThread), params_(params) {}
+      : RowTeam<T, kAlignment, kSums>(params.plan, params.rows, params.width, kRingBytesPerThread), params_(params) {}
 
   __device__ __forceinline__ auto start_feed() const {
     const auto cursor = [this, row = this->first_row()]() mutable {
       const auto locate = [&](const RowTensor& tensor) {
         return Source<T>{static_cast<const T*>(tensor.data) + this->first_column() + tensor.offset(row),
-                         this->exists(row), tensor.end};
+                         this->exists(row), is_near_end(row, params_.rows)};
       };
       std::array<Source<T>, kInputs> sources{locate(params_.input)};
       if constexpr (kVariant.is_gated()) sources[kGate] = locate(params_.gate);
@@ -32,13 +35,6 @@ class Team : public RowTeam<T, kAligned, Variant{kFormula, kBackward}.sums()> {
       return sources;
     };
     return this->template feed<kInputs, kVariant.depth()>(this->turns(), cursor);
-  }
-
-  __device__ __forceinline__ Values weight() const {
-    Values weight = this->parameter(params_.weight);
-#pragma unroll
-    for (float& value : weight.values) value += params_.weight.data ? params_.weight_offset : 1;
-    return weight;
   }
 
   __device__ __forceinline__ bool meets_in_workspace() const { return params_.plan.meeting == Meeting::kWorkspace; }
@@ -58,10 +54,6 @@ class Team : public RowTeam<T, kAligned, Variant{kFormula, kBackward}.sums()> {
 #pragma unroll
     for (float& sum : sums.values) sum *= params_.share_of_column;
     return true;
-  }
-
-  __device__ __forceinline__ void leave_if_wanted(float* partials, const Values& gradient) const {
-    if (partials && params_.known_rounds == kVariant.rounds()) this->leave_partials(partials, gradient);
   }
 
  private:

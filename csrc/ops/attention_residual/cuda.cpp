@@ -1,7 +1,9 @@
 // attention_residual on CUDA tensors: routing, layouts, workspaces and launches.
-#include "ops/common/cuda.h"
+#include <span>
+
 #include "kernels/attention_residual/params.h"
 #include "ops/attention_residual/shapes.h"
+#include "ops/common/cuda.h"
 
 namespace torchweld::attention_residual {
 namespace {
@@ -11,11 +13,11 @@ struct Launch {
   Params params;
   std::vector<Tensor> borrowed;
 
-  Launch(const CudaScope& cuda, const Call& call, const Tensor& statistics, at::TensorList leading_inputs) {
+  Launch(const CudaScope& cuda, const Call& call, const Tensor& statistics, at::TensorList leading_inputs,
+         at::ArrayRef<void*> results) {
     const int tokens = static_cast<int>(call.tokens()), width = static_cast<int>(call.width());
     const Dtype dtype = dtype_of(call.values[0]);
     params = {.dtype = dtype,
-              .aligned = width * size_of(dtype) % 16 == 0,
               .tokens = tokens,
               .width = width,
               .depth = static_cast<int>(call.depth().expect_int()),
@@ -26,8 +28,15 @@ struct Launch {
               .statistics = static_cast<float2*>(borrow(statistics.contiguous()).data_ptr())};
     for (const Tensor& input : leading_inputs) add_input(input);
     for (const Tensor& layer : layers_of(call.values, call.stacked)) add_input(layer);
-    const int resident = resident_threads(!leading_inputs.empty(), params.aligned);
-    params.plan = plan_rows(tokens, width, kLargestTeam, resident, cuda.gpu().multiprocessors);
+    AlignmentOfRows lying(width, size_of(dtype));
+    for (const Matrix& input : std::span(params.inputs, params.input_count)) lying.add(input.data, input.stride);
+    for (size_t index = 0; index < results.size(); ++index) lying.add(params.results[index] = results[index], width);
+    params.alignment = lying.alignment();
+    // A row that nearly fills the largest team has no room for its phase.
+    if (width_with_phase(width, size_of(dtype)) > kLargestTeam * kThreadColumns) params.alignment = Alignment::kAny;
+    const int resident = resident_threads(!leading_inputs.empty(), params.alignment);
+    params.plan = plan_rows({tokens, width, size_of(dtype), params.alignment}, kLargestTeam, resident,
+                            cuda.gpu().multiprocessors);
   }
 
  private:
@@ -38,7 +47,6 @@ struct Launch {
     const Tensor& input = borrow(rows.stride(-1) == 1 ? rows : rows.contiguous());
     const int64_t stride = input.is_contiguous() ? params.width : input.stride(0);
     params.inputs[params.input_count++] = {input.const_data_ptr(), stride};
-    params.aligned &= is_aligned(input) && stride * input.element_size() % 16 == 0;
   }
 };
 
@@ -48,8 +56,7 @@ Results cuda_forward(const Call& call) {
   if (backend == Backend::kAten || call.values[0].numel() == 0) return aten_forward(call);
 
   const auto [out, statistics] = call.allocate();
-  Launch launch(cuda, call, statistics, {});
-  launch.params.results[0] = out.data_ptr();
+  const Launch launch(cuda, call, statistics, {}, {out.data_ptr()});
   cuda.launch(launch_forward, launch.params);
   return {out, statistics};
 }
@@ -61,12 +68,13 @@ Gradients cuda_backward(const BackwardCall& backward) {
   if (backend == Backend::kAten || call.values[0].numel() == 0) return aten_backward(backward);
 
   const Gradients gradients = backward.allocate();
-  Launch launch(cuda, call, backward.statistics, {backward.grad_out, backward.out});
-  Params& params = launch.params;
-  for (int layer = 0; layer < params.depth; ++layer) {
-    params.results[layer] = call.stacked ? static_cast<char*>(gradients[0].data_ptr()) + layer * backward.out.nbytes()
-                                         : gradients[layer].data_ptr();
+  std::vector<void*> results(call.depth().expect_int());
+  for (size_t layer = 0; layer < results.size(); ++layer) {
+    results[layer] = call.stacked ? static_cast<char*>(gradients[0].data_ptr()) + layer * backward.out.nbytes()
+                                  : gradients[layer].data_ptr();
   }
+  Launch launch(cuda, call, backward.statistics, {backward.grad_out, backward.out}, results);
+  Params& params = launch.params;
   const Tensor partials = at::empty({2, params.plan.runs, params.width}, backward.statistics.options());
   params.query_partials = partials.data_ptr<float>();
   params.norm_weight_partials = params.query_partials + partials.stride(0);

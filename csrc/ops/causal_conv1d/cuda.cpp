@@ -41,7 +41,8 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& g
       (initial_state.defined() || params.state_result) && params.tokens < kShortSequence * params.sequences;
   params.by_vectors =
       !mostly_states && has_aligned_tokens(x) && is_aligned(weight) && (!backward || has_aligned_tokens(grad_out));
-  params.plan = plan_launch(params.tokens, params.channels, params.dtype, backward, cuda.gpu().multiprocessors);
+  params.plan = plan_launch(params.tokens, params.channels, params.dtype, params.by_vectors, backward,
+                            cuda.gpu().multiprocessors);
   params.cu_seqlens = any_indices(cu_seqlens);
   params.x = token_tensor(x);
   params.weight = any_floats(weight);

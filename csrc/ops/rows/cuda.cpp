@@ -28,8 +28,8 @@ std::optional<RowTensor> describe(const Tensor& tensor, int64_t row_axes) {
     }
     count *= size;
   }
+  if (count == 1) rows.row_stride = width;
   if (bundle > 0) rows.set_bundles(bundle, bundle_stride);
-  rows.end = static_cast<const char*>(rows.data) + (rows.offset(count - 1) + width) * tensor.element_size();
   return rows;
 }
 
@@ -42,10 +42,6 @@ struct Operand {
     if (!tensor.defined()) return;
     if (!describe(tensor, row_axes)) tensor = tensor.contiguous();
     rows = *describe(tensor, row_axes);
-  }
-
-  bool starts_rows_aligned() const {
-    return !tensor.defined() || (is_aligned(tensor) && (rows.row_stride | rows.gap) * tensor.element_size() % 16 == 0);
   }
 };
 
@@ -63,8 +59,14 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& u
   params.dtype = dtype_of(call.input);
   params.rows = static_cast<int>(call.rows());
   params.width = static_cast<int>(call.width());
-  params.aligned = call.width() * size_of(params.dtype) % 16 == 0 && input.starts_rows_aligned() &&
-                   gate.starts_rows_aligned() && grad_out.starts_rows_aligned();
+  AlignmentOfRows lying(params.width, size_of(params.dtype));
+  bool are_dense = true;
+  for (const RowTensor& rows : {input.rows, gate.rows, grad_out.rows}) {
+    if (!rows.data) continue;
+    lying.add(rows.data, rows.row_stride, rows.gap);
+    are_dense &= rows.row_stride == params.width && rows.gap == 0;
+  }
+  params.alignment = lying.alignment();
   params.input = input.rows;
   params.gate = gate.rows;
   params.grad_out = grad_out.rows;
@@ -76,9 +78,13 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& u
   params.share_of_column = static_cast<float>(1.0 / params.width);
   params.gate_is_silu = call.gate_activation == "silu";
 
-  const Variant variant{params.formula, upstream.defined(), params.aligned, size_of(params.dtype)};
+  Variant variant{params.formula, upstream.defined(), params.alignment, size_of(params.dtype)};
+  if (are_dense) params.tiles = choose_tiles(variant, params.rows, params.width);
+  variant.is_tiled = params.tiles.count > 0;
+  const int multiprocessors = cuda.gpu().multiprocessors;
   const RowPlan& plan = params.plan =
-      plan_launch(variant, params.rows, params.width, cuda.gpu().multiprocessors, largest_cluster);
+      variant.is_tiled ? plan_launch(variant, params.tiles, params.width, multiprocessors)
+                       : plan_launch(variant, params.rows, params.width, multiprocessors, largest_cluster);
   const bool meets_in_workspace = plan.meeting == Meeting::kWorkspace;
   if (!variant.backward && !meets_in_workspace) return cuda.launch(launch_forward, params);
 
