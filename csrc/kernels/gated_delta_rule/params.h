@@ -61,6 +61,7 @@ struct TableParams {
 
 cudaError_t launch_tables(const TableParams& params, cudaStream_t stream);
 cudaError_t launch_recurrent(const ForwardParams& params, cudaStream_t stream);
+cudaError_t launch_mend_gates(const BackwardParams& params, cudaStream_t stream);
 cudaError_t launch_chain(const Params& params, cudaStream_t stream);
 
 // The chunked kernels of each backend, for one padded key size.

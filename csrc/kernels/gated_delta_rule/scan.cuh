@@ -246,6 +246,21 @@ class Scanner {
     state.for_each([&](float& value, int, int) { value *= decay; });
   }
 
+  // With beta above 1, deltas are large and alternate in sign, and bfloat16 is too coarse for their sum.
+  __device__ __forceinline__ static bool overshoots(const ChunkFactors& factors) {
+    return __any_sync(kWholeWarp, fmaxf(factors.beta[lane_index()], factors.beta[kWarpSize + lane_index()]) > 1);
+  }
+
+  __device__ __forceinline__ void add_what_rounding_loses(Tokens& out, const Tokens& deltas, int stage_index) const {
+    const PerColumnInMemory<kChunk> beta(shared_.factors[stage_index].beta);
+    const auto lost = make_fragment<T, kChunk>([&](int half, int slot) {
+      const float exact = deltas(half, slot) * beta[slot];
+      return exact - static_cast<float>(static_cast<T>(exact));
+    });
+    multiply_add<T>(out, lost, rows(shared_.stages[stage_index].matrices.scores));
+    finish(out);
+  }
+
   __device__ __forceinline__ void step_on(State& state, int stage_index, int chunk) {
     const auto& stage = shared_.stages[stage_index];
     const ChunkFactors& factors = shared_.factors[stage_index];
@@ -269,6 +284,7 @@ class Scanner {
 
     finish(deltas);
     if constexpr (kOutputs) {
+      if (std::is_same_v<T, bfloat16> && overshoots(factors)) add_what_rounding_loses(out, deltas, stage_index);
       multiply_add<T>(out, scaled(deltas, [&](int slot) { return beta[slot]; }), rows(stage.matrices.scores));
       if constexpr (kKeyDim == 256) finish(out);
     }

@@ -109,10 +109,11 @@ Gradients cuda_backward(const BackwardCall& backward) {
   const Tensor grad_out = with_aligned_heads(backward.grad_out);
   const Tensor grad_final_state = contiguous_or_undefined(backward.grad_final_state);
   inputs.make_tables(cuda, {grad_q, grad_k, grad_v, grad_g, grad_beta});
-  cuda.launch(
-      Chunked::of(backend, inputs.params.sizes).backward,
-      {inputs.params, head_tensor(grad_out), floats_or_null(grad_final_state), head_tensor(grad_q), head_tensor(grad_k),
-       head_tensor(grad_v), any_floats(grad_g), any_floats(grad_beta), floats_or_null(grad_initial_state)});
+  const BackwardParams params{inputs.params,       head_tensor(grad_out), floats_or_null(grad_final_state),
+                              head_tensor(grad_q), head_tensor(grad_k),   head_tensor(grad_v),
+                              any_floats(grad_g),  any_floats(grad_beta), floats_or_null(grad_initial_state)};
+  cuda.launch(Chunked::of(backend, params.sizes).backward, params);
+  cuda.launch(launch_mend_gates, params);
   return gradients;
 }
 

@@ -1,0 +1,50 @@
+// Each gate's gradient holds the term a_last sum(S * D), which gradients.cuh takes from states rounded to 16 bits. In a
+// sequence of one chunk, S and D are the caller's float32 tensors and that term outweighs the rest, so this adds what
+// the rounding lost.
+//
+// Tiling:  a block for each sequence and value head.
+#include "kernels/common/launch.cuh"
+#include "kernels/common/reduce.cuh"
+#include "kernels/gated_delta_rule/params.h"
+
+namespace torchweld::gated_delta_rule {
+namespace {
+
+constexpr int kThreads = 512;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) mend_gates(const __grid_constant__ BackwardParams params) {
+  const int head = blockIdx.x % params.sizes.value_heads;
+  const Segment segment = params.plan.chunking.segment(blockIdx.x / params.sizes.value_heads);
+  if (segment.count != 1 || segment.chunks() != 1) return;
+  const float* state = params.state_in(params.initial_state, segment.sequence, head);
+  const float* gradient = params.state_in(params.grad_final_state, segment.sequence, head);
+  const auto rounded = [](float value) { return static_cast<float>(static_cast<T>(value)); };
+
+  float lost = 0;
+#pragma unroll 8
+  for (int index = threadIdx.x; index < params.sizes.key_dim * params.sizes.value_dim; index += kThreads)
+    lost += fmaf(state[index], gradient[index], -rounded(state[index]) * rounded(gradient[index]));
+  lost = reduce_block(lost);
+  if (threadIdx.x >= kWarpSize) return;
+
+  const auto index_of = [&](int token) { return params.gate_index(segment.span, token, head); };
+  float log_decay = 0;
+  for (int token = lane_index(); token < segment.span.length; token += kWarpSize)
+    log_decay += load(params.g, index_of(token));
+  lost = __shfl_sync(kWholeWarp, lost, 0) * fast_exp2(reduce_lanes(log_decay) * kLog2e);
+  for (int token = lane_index(); token < segment.span.length; token += kWarpSize)
+    store(params.grad_g, index_of(token), load(params.grad_g, index_of(token)) + lost);
+}
+
+}  // namespace
+
+cudaError_t launch_mend_gates(const BackwardParams& params, cudaStream_t stream) {
+  const Sizes& sizes = params.sizes;
+  if (!params.initial_state || !params.grad_final_state || (!sizes.is_packed && sizes.tokens > kChunk))
+    return cudaSuccess;
+  const Grid grid{int64_t{params.plan.chunking.segments} * sizes.value_heads, kThreads};
+  return with_16_bit_type(params.dtype, [&]<class T>() { return launch(mend_gates<T>, grid, stream, params); });
+}
+
+}  // namespace torchweld::gated_delta_rule
