@@ -32,7 +32,8 @@ int check_schedule(const std::vector<int>& lengths, int workers) {
     const auto visit = [&](const Piece& piece) {
       check(piece.tiles.begin == next_tile[piece.request], "pieces follow one another");
       check(piece.tiles.begin == 0 || last_worker[piece.request] == worker - 1, "on adjacent workers");
-      check((piece.tiles.end == tiles_of(piece.length)) == (piece.last_worker == worker), "up to the last");
+      check((piece.tiles.begin == 0) == (piece.workers.begin == worker), "from the first");
+      check((piece.tiles.end == tiles_of(piece.length)) == (piece.workers.end == worker + 1), "up to the last");
       next_tile[piece.request] = piece.tiles.end;
       last_worker[piece.request] = worker;
       if (piece.is_whole()) return;

@@ -7,14 +7,14 @@
 
 namespace torchweld::mla_decode {
 
-// Bad indices are skipped and reported. merge.cu asserts, since a call would cost these kernels their registers.
+// Bad indices are skipped. merge.cu asserts, since a call would cost these kernels their registers.
 class Block {
  public:
   // `run` is in shared memory.
   __device__ __forceinline__ Block(const Params& params, Run& run) : params_(params), run_(run) {}
 
-  // For one warp, before a barrier of the whole block.
-  __device__ __forceinline__ void find_run() const {
+  // For one warp, before a barrier of the whole block. Tells whether all lengths are good.
+  __device__ __forceinline__ bool find_run() const {
     int tiles = 0, most_tiles = 0;
     bool is_bad = false;
 #pragma unroll 4
@@ -36,11 +36,20 @@ class Block {
       passed = __popc(__ballot_sync(kWholeWarp, is_before));
       position += __reduce_add_sync(kWholeWarp, is_before ? cost : 0);
     }
-    is_bad = __any_sync(kWholeWarp, is_bad);
-    if (lane_index() != 0) return;
-    run_ = {line, worker(), request, position};
-    if (first_row() == 0) report() = {-1, 0, is_bad, false};
+    if (lane_index() == 0) run_ = {line, worker(), request, position};
+    return !__any_sync(kWholeWarp, is_bad);
   }
+
+  // For all threads of a decoding kernel, before a barrier. It keeps the first two warps busy.
+  __device__ __forceinline__ void begin() const {
+    let_next_kernel_start();
+    if (threadIdx.x / kWarpSize == 1) prefetch_table();
+    if (threadIdx.x >= kWarpSize) return;
+    find_run();
+    if (lane_index() == 0 && first_row() == 0) met_bad_page() = false;
+  }
+
+  __device__ __forceinline__ bool& met_bad_page() const { return params_.plan.met_bad_page[worker()]; }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_piece(const Visit& visit) const {
@@ -55,7 +64,7 @@ class Block {
   // A table entry as two words. Nothing waits for them until `page_in` is called.
   __device__ __forceinline__ uint2 entry_for(const Piece& piece, int token) const {
     const AnyIndices& table = params_.block_table;
-    const int64_t index = int64_t{piece.request} * params_.table_pages + token / params_.page_size;
+    const int64_t index = int64_t{piece.request} * params_.table_pages + params_.plan.by_page_size.quotient(token);
     const uint32_t* words = static_cast<const uint32_t*>(table.data) + (index << table.is_int64);
     const bool exists = token < piece.length;
     return {exists ? __ldg(words) : 0, exists && table.is_int64 ? __ldg(words + 1) : 0};
@@ -64,20 +73,19 @@ class Block {
   // Gives -1 for a bad entry.
   __device__ __forceinline__ int page_in(const uint2& entry) const {
     if (entry.x < params_.pages && entry.y == 0) return entry.x;
-    if (first_row() == 0) report().met_bad_page = true;
+    if (first_row() == 0) met_bad_page() = true;
     return -1;
   }
 
   // These give null for a row that does not exist. `row` counts within the block.
   __device__ __forceinline__ const uint4* cached_row(const Piece& piece, int token, const uint2& entry) const {
     const int page = token < piece.length ? page_in(entry) : -1;
-    return page < 0 ? nullptr : piece_at(params_.cache, page, token % params_.page_size, 0);
+    return page < 0 ? nullptr : piece_at(params_.cache, page, params_.place_in_page(token), 0);
   }
 
   __device__ __forceinline__ const uint4* query_row(const Piece& piece, int row) const {
     row += first_row();
-    return row < params_.rows() ? piece_at(params_.q, piece.request, row / params_.heads, row % params_.heads)
-                                : nullptr;
+    return row < params_.rows() ? piece_at(params_.q, piece.request, row, 0) : nullptr;
   }
 
   // The end of the keys that a row sees.
@@ -91,12 +99,8 @@ class Block {
     if (row >= params_.rows()) return;
     if (piece.is_whole()) {
       params_.lse[params_.lse_index(piece.request, row)] = log2_lse * kLn2;
-      return;
-    }
-    params_.plan.partial_lse[int64_t{slot(piece)} * params_.rows() + row] = log2_lse;
-    if (row == 0 && piece.tiles.begin == 0) {
-      report().split_request = piece.request;
-      report().last_worker = piece.last_worker;
+    } else {
+      params_.plan.partial_lse[int64_t{slot(piece)} * params_.rows() + row] = log2_lse;
     }
   }
 
@@ -119,6 +123,15 @@ class Block {
   }
 
  private:
+  // For one warp. Which entries the block needs is not known until the lengths arrive, but together the blocks can
+  // bring the start of the table to L2 meanwhile.
+  __device__ __forceinline__ void prefetch_table() const {
+    const int64_t bytes = int64_t{params_.batch} * params_.table_pages << (2 + params_.block_table.is_int64);
+    const int64_t offset = (lane_index() * gridDim.x + blockIdx.x) * 128;
+    const char* line = static_cast<const char*>(params_.block_table.data) + (offset < bytes ? offset : 0);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+  }
+
   __device__ __forceinline__ int length_of(int request) const {
     const int64_t length = load(params_.cache_seqlens, request);
     return length >= 0 && length <= params_.table_pages * params_.page_size ? length : 0;
@@ -127,65 +140,78 @@ class Block {
   __device__ __forceinline__ int slot(const Piece& piece) const {
     return Piece::slot(worker(), piece.tiles.begin == 0);
   }
-  __device__ __forceinline__ Report& report() const { return params_.plan.reports[worker()]; }
 
   const Params& params_;
   Run& run_;
 };
 
-// The softmax of a thread's two rows, in powers of 2. Its origin moves only when a score passes it by far, so that the
-// sums of values seldom need rescaling.
-struct Softmax {
-  float origin[2] = {-kInfinity, -kInfinity}, sum[2] = {};
+// The softmax of a thread's two rows or of its first, in powers of 2. Its origin moves only when a score passes it by
+// far, so that the sums of values seldom need rescaling.
+template <int kHalves = 2>
+class Softmax {
+ public:
+  __device__ __forceinline__ Softmax() {
+#pragma unroll
+    for (float& origin : origin_) origin = -kInfinity;
+  }
 
   // Turns the scores of the keys from `first_key` into weights. `rescale` brings earlier sums to their unit.
   template <int kKeys>
   __device__ __forceinline__ void absorb(const Params& params, const Block& block, const Piece& piece, int warp_row,
-                                         int first_key, Accumulator<kKeys>& scores, float (&rescale)[2]) {
+                                         int first_key, Accumulator<kKeys>& scores, float (&rescale)[kHalves]) {
     constexpr float kSlack = 6;
     float unit = params.scale * kLog2e;
     if (first_key + kKeys > piece.length - params.queries + 1 || !(unit > 0)) {
-      const int ends[] = {block.visible_end(piece, warp_row + row_in_warp(0)) - first_key - first_column(),
-                          block.visible_end(piece, warp_row + row_in_warp(1)) - first_key - first_column()};
-      scores.for_each([&](float& score, int half, int slot) {
-        score = column_distance(slot) < ends[half] ? score * unit : -kInfinity;
-      });
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const int end = block.visible_end(piece, warp_row + row_in_warp(half)) - first_key - first_column();
+#pragma unroll
+        for (int slot = 0; slot < scores.kSlots; ++slot)
+          scores(half, slot) = column_distance(slot) < end ? scores(half, slot) * unit : -kInfinity;
+      }
       unit = 1;
     }
-    float tops[2];
+    float tops[kHalves], finite[kHalves];
+    bool has_risen = false;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       float pair[] = {scores(half, 0), scores(half, 1)};
 #pragma unroll
       for (int slot = 2; slot < scores.kSlots; ++slot) pair[slot % 2] = fmaxf(pair[slot % 2], scores(half, slot));
       tops[half] = fmaxf(pair[0], pair[1]) * unit;
+      has_risen |= tops[half] > origin_[half] + kSlack;
       rescale[half] = 1;
     }
-    if (__any_sync(kWholeWarp, tops[0] > origin[0] + kSlack || tops[1] > origin[1] + kSlack)) {
+    if (__any_sync(kWholeWarp, has_risen)) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float top = fmaxf(reduce_lanes(tops[half], kQuad, Max{}), origin[half]);
-        rescale[half] = top == origin[half] ? 1.f : fast_exp2(origin[half] - top);
-        origin[half] = top;
-        sum[half] *= rescale[half];
+      for (int half = 0; half < kHalves; ++half) {
+        const float top = fmaxf(reduce_lanes(tops[half], kQuad, Max{}), origin_[half]);
+        rescale[half] = top == origin_[half] ? 1.f : fast_exp2(origin_[half] - top);
+        origin_[half] = top;
+        sum_[half] *= rescale[half];
       }
     }
-    const float finite[] = {origin[0] == -kInfinity ? 0.f : origin[0], origin[1] == -kInfinity ? 0.f : origin[1]};
-    scores.for_each(
-        [&](float& score, int half, int) { sum[half] += score = fast_exp2(fmaf(score, unit, -finite[half])); });
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) finite[half] = origin_[half] == -kInfinity ? 0.f : origin_[half];
+    scores.for_each([&](float& score, int half, int) {
+      if (half < kHalves) sum_[half] += score = fast_exp2(fmaf(score, unit, -finite[half]));
+    });
   }
 
   // Gives the factors that normalise the sums of values.
   __device__ __forceinline__ void finish(const Block& block, const Piece& piece, int warp_row, bool writes_lse,
-                                         float (&factors)[2]) const {
+                                         float (&factors)[kHalves]) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float total = reduce_lanes(sum[half], kQuad);
+    for (int half = 0; half < kHalves; ++half) {
+      const float total = reduce_lanes(sum_[half], kQuad);
       factors[half] = total == 0 ? 0.f : fast_reciprocal(total);
       if (writes_lse && lane_index() % kQuad == 0)
-        block.write_lse(piece, warp_row + row_in_warp(half), origin[half] + __log2f(total));
+        block.write_lse(piece, warp_row + row_in_warp(half), origin_[half] + __log2f(total));
     }
   }
+
+ private:
+  float origin_[kHalves], sum_[kHalves] = {};
 };
 
 template <class... Accumulators>

@@ -1,96 +1,109 @@
-// Joins the pieces of split requests, weighting each by its lse, and asserts that no worker met a bad index.
+// Joins the pieces of split requests, weighting each by its lse, and asserts that the indices were good.
 //
-// Tiling:  a warp for 256 columns of a row. Where that would leave warps idle, as for one long request, a warp takes 32
-//          columns and its eight quads share the pieces.
+// Tiling:  the decoding kernel's grid and schedule again, which a block works out while that kernel is still running.
+//          Each of a request's n workers joins one n-th of its results, and so reads as much as it wrote. A thread
+//          takes 8 columns from up to six pieces, and a team of lanes shares more than that.
 #include <cassert>
 
-#include "kernels/common/fragment.cuh"
-#include "kernels/common/launch.cuh"
 #include "kernels/common/vector.cuh"
-#include "kernels/mla_decode/params.h"
+#include "kernels/mla_decode/block.cuh"
 
 namespace torchweld::mla_decode {
 namespace {
 
-constexpr int kWarps = kMostWorkers / kWarpSize, kBlocksInSm = 3;
+constexpr int kThreads = 512, kInFlight = 6;
+static_assert(kMostWorkers <= kInFlight * kWarpSize);
 
-struct Merged {
-  float origin = -kInfinity, weight = 0;
-  Floats<8> sums{};
-
-  __device__ __forceinline__ void add(const Merged& other) {
-    const float top = fmaxf(origin, other.origin);
-    const auto factor = [&](float from) { return from == -kInfinity ? 0.f : fast_exp2(from - top); };
-    const float mine = factor(origin), theirs = factor(other.origin);
-    origin = top;
-    weight = weight * mine + other.weight * theirs;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] = sums[i] * mine + other.sums[i] * theirs;
-  }
-};
-
-template <class T>
-__device__ __forceinline__ void merge_row(const Params& params, int worker, const Report& report, int row, int column,
-                                          int team) {
-  struct Partial {
-    Vector<T> out;
-    float lse;
+// A thread takes `kPieces` of each vector.
+template <class T, int kPieces>
+__device__ __forceinline__ void merge_share(const Params& params, const Block& block, const Piece& piece) {
+  struct Fetched {
+    Vector<T> outs[kPieces];
+    float lses[kPieces];
   };
-  const bool exists = column < params.value_dim;
-  Merged merged;
-  stream<8>(
-      worker + lane_index() / team, exists ? report.last_worker + 1 : 0, kWarpSize / team,
-      [&](int from) {
-        const int64_t index = int64_t{Piece::slot(from, from == worker)} * params.rows() + row;
-        return Partial{
-            Vector<T>::load(static_cast<const T*>(params.plan.partial_out) + index * params.value_dim + column),
-            params.plan.partial_lse[index]};
-      },
-      [&](int, const Partial& partial) { merged.add({partial.lse, 1, partial.out.unpack()}); });
-  for (int distance = team; distance < kWarpSize; distance *= 2) merged.add(shuffle_xor(merged, distance));
-  if (!exists || lane_index() >= team) return;
+  const int pieces = piece.workers.size(), team_bits = kPieces < kInFlight ? 0 : 32 - __clz((pieces - 1) / kPieces);
+  const int teams = kWarpSize >> team_bits, team = lane_index() & (teams - 1), member = lane_index() >> (5 - team_bits);
+  const int in_row = params.value_dim / 8, in_piece = params.rows() * in_row, origin = block.first_row() * in_row;
+  const int count = min(params.plan.tile_rows * in_row, in_piece - origin), share = ceil_div(count, pieces);
+  const int begin = origin + (block.worker() - piece.workers.begin) * share, end = min(begin + share, origin + count);
 
+  const auto fetch = [&](int first) {
+    const int vector = min(first + team, end - 1), row = params.plan.by_row_vectors.quotient(vector);
+    Fetched fetched{};
+    await_previous_kernel();
 #pragma unroll
-  for (float& sum : merged.sums.values) sum *= merged.weight == 0 ? 0.f : fast_reciprocal(merged.weight);
-  const int64_t index = int64_t{report.split_request} * params.rows() + row;
-  Vector<T>::pack(merged.sums).store(static_cast<T*>(params.out) + index * params.value_dim + column);
-  if (column == 0)
-    params.lse[params.lse_index(report.split_request, row)] = (merged.origin + log2f(merged.weight)) * kLn2;
+    for (int i = 0; i < kPieces; ++i) {
+      const int index = (i << team_bits) + member, slot = Piece::slot(piece.workers.begin + index, index == 0);
+      const auto* outs = static_cast<const uint4*>(params.plan.partial_out);
+      fetched.lses[i] = index < pieces ? params.plan.partial_lse[slot * params.rows() + row] : -kInfinity;
+      fetched.outs[i].bits = index < pieces ? outs[slot * in_piece + vector] : uint4{};
+    }
+    return fetched;
+  };
+  const auto join = [&](int first, const Fetched& fetched) {
+    float top = -kInfinity, total = 0;
+#pragma unroll
+    for (const float lse : fetched.lses) top = fmaxf(top, lse);
+#pragma unroll 1
+    for (int distance = teams; distance < kWarpSize; distance *= 2) top = fmaxf(top, shuffle_xor(top, distance));
+    Floats<8> sums{};
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const float weight = fetched.lses[i] == -kInfinity ? 0.f : fast_exp2(fetched.lses[i] - top);
+      const Floats<8> out = fetched.outs[i].unpack();
+      total += weight;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[j] = fmaf(weight, out[j], sums[j]);
+    }
+#pragma unroll 1
+    for (int distance = teams; distance < kWarpSize; distance *= 2) {
+      total += shuffle_xor(total, distance);
+#pragma unroll
+      for (float& sum : sums.values) sum += shuffle_xor(sum, distance);
+    }
+
+    const int vector = first + team, row = params.plan.by_row_vectors.quotient(vector);
+    if (member > 0 || vector >= end) return;
+#pragma unroll
+    for (float& sum : sums.values) sum *= total == 0 ? 0.f : fast_reciprocal(total);
+    Vector<T>::pack(sums).store(static_cast<T*>(params.out) + 8 * (int64_t{piece.request} * in_piece + vector));
+    if (vector == row * in_row) params.lse[params.lse_index(piece.request, row)] = (top + __log2f(total)) * kLn2;
+  };
+  constexpr int kVectors = kInFlight / kPieces;
+  const int step = kThreads >> team_bits;
+#pragma unroll 1
+  for (int first = begin + threadIdx.x / kWarpSize * teams; first < end; first += kVectors * step) {
+    Fetched fetched[kVectors];
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) fetched[i] = fetch(first + i * step);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) join(first + i * step, fetched[i]);
+  }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMostWorkers, kBlocksInSm) merge(const __grid_constant__ Params params) {
-  __shared__ Report reports[kMostWorkers];
-  __shared__ uint32_t splitters[kWarps];  // a bit for each worker that began a split request
-  await_previous_kernel();
-  const Report mine = threadIdx.x < params.plan.workers ? params.plan.reports[threadIdx.x] : Report{-1};
-  if (blockIdx.x == 0) {
-    assert((threadIdx.x > 0 || !mine.met_bad_length) &&
+__global__ void __launch_bounds__(kThreads, 2) merge(const __grid_constant__ Params params) {
+  __shared__ Run run;
+  const Block block(params, run);
+  if (threadIdx.x < kWarpSize) {
+    const bool are_good = block.find_run();
+    assert((are_good || blockIdx.x + threadIdx.x > 0) &&
            "cache_seqlens must be between 0 and the tokens of a table row");
-    assert(!mine.met_bad_page && "block_table must name pages of kv_cache");
   }
-  reports[threadIdx.x] = mine;
-  splitters[threadIdx.x / kWarpSize] = __ballot_sync(kWholeWarp, mine.split_request >= 0);
-  const int64_t rows = int64_t{__syncthreads_count(mine.split_request >= 0)} * params.rows();
-
-  const int warps = gridDim.x * kWarps;
-  const int team = rows * ceil_div(params.value_dim, 8 * kQuad) <= 2 * warps ? kQuad : kWarpSize;
-  const int jobs_in_row = ceil_div(params.value_dim, 8 * team);
-  for (int64_t job = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x; job < rows * jobs_in_row; job += warps) {
-    int rank = job / jobs_in_row / params.rows(), word = 0;
-    for (; rank >= __popc(splitters[word]); ++word) rank -= __popc(splitters[word]);
-    const bool is_it =
-        splitters[word] >> lane_index() & 1 && __popc(splitters[word] << (31 - lane_index())) == rank + 1;
-    const int worker = word * kWarpSize + __ffs(__ballot_sync(kWholeWarp, is_it)) - 1;
-    merge_row<T>(params, worker, reports[worker], job / jobs_in_row % params.rows(),
-                 8 * (job % jobs_in_row * team + lane_index() % team), team);
-  }
+  __syncthreads();
+  block.for_each_piece([&](const Piece& piece) {
+    if (piece.workers.size() == 2) merge_share<T, 2>(params, block, piece);
+    if (piece.workers.size() > 2) merge_share<T, kInFlight>(params, block, piece);
+  });
+  if (threadIdx.x < kThreads - 1) return;  // the last is the least busy
+  await_previous_kernel();
+  assert(!block.met_bad_page() && "block_table must name pages of kv_cache");
 }
 
 }  // namespace
 
 cudaError_t launch_merge(const Params& params, cudaStream_t stream) {
-  const Grid grid{.blocks = kBlocksInSm * params.gpu.multiprocessors, .threads = kMostWorkers, .starts_early = true};
+  const Grid grid{.blocks = params.plan.workers * params.plan.row_tiles, .threads = kThreads, .starts_early = true};
   return with_16_bit_type(params.dtype, [&]<class T>() { return launch(merge<T>, grid, stream, params); });
 }
 

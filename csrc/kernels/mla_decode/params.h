@@ -10,21 +10,15 @@
 
 namespace torchweld::mla_decode {
 
-constexpr int kMostWorkers = 256;
-
-// What a worker tells the merging kernel.
-struct Report {
-  int split_request;  // one that it began and later workers went on with, or -1
-  int last_worker;
-  int met_bad_length, met_bad_page;
-};
+constexpr int kMostWorkers = 192;
 
 // A row is one head of one query. A worker is a block for each tile of rows.
 struct Plan {
   int tile_rows, row_tiles, workers;
-  Report* reports;
-  void* partial_out;   // [slots, rows, value_dim], in 16 bits
-  float* partial_lse;  // [slots, rows], as powers of 2
+  Divisor by_page_size, by_row_vectors;  // a row of results has value_dim / 8 vectors
+  bool* met_bad_page;                    // for each worker
+  void* partial_out;                     // [slots, rows, value_dim], in 16 bits
+  float* partial_lse;                    // [slots, rows], as powers of 2
 };
 
 struct Params {
@@ -34,13 +28,16 @@ struct Params {
   int pages, page_size, table_pages;
   float scale;
   bool causal;
-  HeadTensor q, cache;  // the cache's pages are its batch entries
+  HeadTensor q, cache;  // one head each: q's tokens are its rows, and the cache's batch entries its pages
   AnyIndices block_table, cache_seqlens;
   void* out;   // [batch, rows, value_dim]
   float* lse;  // [batch, heads, queries]
   Plan plan;
 
   TORCHWELD_HOST_DEVICE int rows() const { return queries * heads; }
+  TORCHWELD_HOST_DEVICE int place_in_page(int token) const {
+    return token - plan.by_page_size.quotient(token) * page_size;
+  }
   TORCHWELD_HOST_DEVICE int64_t lse_index(int request, int row) const {
     return (int64_t{request} * heads + row % heads) * queries + row / heads;
   }
@@ -50,12 +47,12 @@ struct Params {
 };
 
 inline Plan make_plan(const Params& params, bool hopper, Arena& arena) {
-  Plan plan{};
+  Plan plan{.by_page_size = Divisor::of(params.page_size), .by_row_vectors = Divisor::of(params.value_dim / 8)};
   const int rows = params.rows();
   plan.tile_rows = hopper || rows > 32 ? 64 : rows > 16 ? 32 : 16;
   plan.row_tiles = ceil_div(rows, plan.tile_rows);
   plan.workers = std::clamp(params.gpu.multiprocessors / plan.row_tiles, 1, kMostWorkers);
-  plan.reports = arena.take<Report>(plan.workers);
+  plan.met_bad_page = arena.take<bool>(plan.workers);
   plan.partial_out = arena.take<uint16_t>(int64_t{2} * plan.workers * rows * params.value_dim);
   plan.partial_lse = arena.take<float>(int64_t{2} * plan.workers * rows);
   return plan;

@@ -34,7 +34,7 @@ struct Line {
 struct Piece {
   int request, length;
   Range tiles;
-  int last_worker;  // of the request
+  Range workers;  // of the request
 
   TORCHWELD_HOST_DEVICE bool is_whole() const { return tiles.size() == tiles_of(length); }
 
@@ -57,7 +57,8 @@ struct Run {
       const int first = position + kRequestCost, begin = worker * line.share - first, end = begin + line.share;
       const Range mine{begin < 0 ? 0 : begin, end < tiles ? end : tiles};
       position += line.cost(length);
-      if (mine.size() > 0) visit(Piece{request, length, mine, (first + tiles - 1) / line.share});
+      if (mine.size() > 0)
+        visit(Piece{request, length, mine, {first / line.share, (first + tiles - 1) / line.share + 1}});
     }
   }
 };

@@ -12,14 +12,15 @@ Results cuda_forward(const Call& call) {
   if (backend == Backend::kAten || call.q.numel() == 0) return aten_forward(call);
 
   const auto [out, lse] = call.allocate();
-  const Tensor q = with_aligned_heads(call.q), cache = with_aligned_heads(call.kv_cache.unsqueeze(2));
+  const Tensor q = with_aligned_heads(call.q.flatten(1, 2).unsqueeze(2));
+  const Tensor cache = with_aligned_heads(call.kv_cache.unsqueeze(2));
   const Tensor block_table = call.block_table.contiguous(), cache_seqlens = call.cache_seqlens.contiguous();
   const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); };
   Params params{.gpu = cuda.gpu(),
                 .dtype = dtype_of(q),
                 .batch = size(q, 0),
-                .queries = size(q, 1),
-                .heads = size(q, 2),
+                .queries = size(call.q, 1),
+                .heads = size(call.q, 2),
                 .key_dim = size(q, 3),
                 .value_dim = size(out, 3),
                 .pages = size(cache, 0),

@@ -2,9 +2,9 @@
 //
 // Tiling:  a block takes 64 rows, and streams its run in tiles of 64 tokens. A tile comes in three parts: 192 features
 //          each at 576/512, or 128, 128 and 64 at 320/256.
-// Roles:   one warpgroup makes scores and weights. Two more sum half of the value columns each; the second lags by a
-//          tile, so that its product runs under the softmax. A warp for each part loads it: by TMA or, for queries,
-//          last tiles and pages that are no multiple of 8, by cp.async.
+// Roles:   one warpgroup makes scores and weights. Two more sum half of the value columns each: the first its own part
+//          under the next tile's scores, and the rest under the next softmax. A warp for each part loads it: by TMA or,
+//          for last tiles and pages that are no multiple of 8, by cp.async.
 // Memory:  a ring of eight parts of 24 KB, through which the queries come too. Their first two parts then stay in
 //          registers, and the third in 24 KB more. Weights overwrite their keys' last 64 features, which are no values.
 #include <numeric>
@@ -21,7 +21,7 @@ using namespace sm90;
 constexpr int kSummers = 2, kThreads = (kSummers + 2) * kWarpgroupThreads, kParts = 3;
 
 struct Loading {
-  HeadMap cache;
+  HeadMap queries, cache;
   int box_rows;  // 0: no TMA
 };
 
@@ -47,9 +47,10 @@ class Decoder {
       : params_(params), loading_(loading), shared_(dynamic_shared<Shared>()), block_(params, shared_.run) {}
 
   __device__ __forceinline__ void run() {
-    let_next_kernel_start();
-    if (threadIdx.x < kWarpSize) block_.find_run();
-    if (threadIdx.x == kWarpSize) {
+    block_.begin();
+    if (threadIdx.x == 2 * kWarpSize) {
+      prefetch_descriptor(loading_.queries);
+      if (loading_.box_rows) prefetch_descriptor(loading_.cache);
       for (int slot = 0; slot < kSlots; ++slot) {
         shared_.filled[slot].init(kWarpSize);
         shared_.drained[slot].init(kSummers * kWarpgroupThreads);
@@ -75,6 +76,7 @@ class Decoder {
 
  private:
   __device__ __forceinline__ static int slabs_in(int part) { return part == 2 ? LastPart::kSlabs : Part::kSlabs; }
+
   __device__ __forceinline__ uint32_t slot(int part) const { return (turn_ * kParts + part) % kSlots; }
   __device__ __forceinline__ uint32_t lap(int part) const { return (turn_ * kParts + part) / kSlots; }
   __device__ __forceinline__ LastPart& last_part() const { return reinterpret_cast<LastPart&>(shared_.slots[slot(2)]); }
@@ -90,6 +92,16 @@ class Decoder {
     sync_across_branches<2, kParts * kWarpSize>();
     shared_.drained[slot(part)].wait(lap(part) + 1);
     return shared_.filled[slot(part)];
+  }
+
+  __device__ __forceinline__ void load_queries(const Piece& piece, int part) const {
+    const int slab = lane_index();
+    const bool is_mine = slab < slabs_in(part);
+    const SpanView view(loading_.queries, {piece.request, 0, params_.rows()});
+    Barrier& filled = acquire(part).expecting(is_mine ? sizeof(Slab) : 0);
+    if (!is_mine) return;
+    view.load_box(shared_.slots[slot(part)].slab(slab).address(), block_.first_row(), 0, part * kWidth + 64 * slab,
+                  filled);
   }
 
   // A lane brings the addresses of two rows, and the warp copies four rows at a time.
@@ -109,7 +121,7 @@ class Decoder {
   __device__ __forceinline__ void load_part(const Piece& piece, int first_token, int part) const {
     const int slab = lane_index() % Part::kSlabs, row = lane_index() / Part::kSlabs * loading_.box_rows;
     const bool is_mine = row < kTile && slab < slabs_in(part);
-    const int token = first_token + is_mine * row, in_page = token % params_.page_size;
+    const int token = first_token + is_mine * row, in_page = params_.place_in_page(token);
     const int page = max(block_.page_in(block_.entry_for(piece, token)), 0);
     const SpanView view(loading_.cache, {page, 0, params_.page_size});
     Barrier& filled = acquire(part).expecting(is_mine ? loading_.box_rows * Slab::kRowBytes : 0);
@@ -124,15 +136,14 @@ class Decoder {
   }
 
   __device__ __forceinline__ void load(const Piece& piece, int part) {
-    const int lane = lane_index();
-    copy_part(part, block_.query_row(piece, lane), block_.query_row(piece, kWarpSize + lane));
+    load_queries(piece, part);
     ++turn_;
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, ++turn_) {
       if (comes_by_tma(piece, tile)) {
         load_part(piece, tile * kTile, part);
       } else {
-        const int low = tile * kTile + lane, high = low + kWarpSize;
+        const int low = tile * kTile + lane_index(), high = low + kWarpSize;
         const uint2 entries[] = {block_.entry_for(piece, low), block_.entry_for(piece, high)};
         copy_part(part, block_.cached_row(piece, low, entries[0]), block_.cached_row(piece, high, entries[1]));
       }
@@ -155,6 +166,7 @@ class Decoder {
     ++turn_;
 
     Softmax softmax;
+    const auto previous = [&] { return (turn_ - 1) % kTurns; };
     const int begin = uniform(piece.tiles.begin), end = uniform(piece.tiles.end);
 #pragma unroll 1
     for (int tile = begin; tile < end; ++tile, ++turn_) {
@@ -164,59 +176,63 @@ class Decoder {
       }
       Accumulator<kTile> scores;
       multiply<T>(scores, queries[0], rows(await_part(0)));
+      fence_for_async_reads();  // of the previous weights: here the tensor cores are not waiting for it
+      shared_.weighed[previous()][0].arrive(tile > begin);
       multiply_add<T>(scores, queries[1], rows(await_part(1)));
       await_part(2);
       multiply_add<T>(scores, rows(shared_.last_of_queries), rows(last_part()));
-      finish<1>();
-      shared_.weighed[(turn_ + kTurns - 1) % kTurns][1].arrive(tile > begin);
+      shared_.weighed[previous()][1].arrive(tile > begin);
       finish(scores);
 
-      float factors[2];
-      softmax.absorb(params_, block_, piece, warp_row(), tile * kTile, scores, factors);
+      float rescales[2];
+      softmax.absorb(params_, block_, piece, warp_row(), tile * kTile, scores, rescales);
       sync_warpgroups(1, 1);  // all four warps have read the features that the weights overwrite
       store_fragment(to_fragment<T>(scores), weights(), warp_row());
-      publish(factors, shared_.rescales[turn_ % kTurns]);
-      if (tile == end - 1) {
-        softmax.finish(block_, piece, warp_row(), true, factors);
-        publish(factors, shared_.normalizers[turn_ % kTurns]);
-      }
-      fence_for_async_reads();
-      shared_.weighed[turn_ % kTurns][0].arrive();
-      shared_.weighed[turn_ % kTurns][1].arrive(tile == end - 1);
+      publish(rescales, shared_.rescales[turn_ % kTurns]);
     }
+    float normalizers[2];
+    softmax.finish(block_, piece, warp_row(), true, normalizers);
+    publish(normalizers, shared_.normalizers[previous()]);
+    fence_for_async_reads();
+    for (Barrier& weighed : shared_.weighed[previous()]) weighed.arrive();
   }
 
   __device__ __forceinline__ static void publish(const float (&factors)[2], float (&of_rows)[kWarpgroupRows]) {
     if (lane_index() % kQuad < 2) of_rows[row_of(lane_index() % 2)] = lane_index() % 2 ? factors[1] : factors[0];
   }
 
-  // A summing warpgroup shares the last part, and speaks for both about the one that is its own.
-  __device__ __forceinline__ void release(int own_part) {
-#pragma unroll
-    for (const int part : {own_part, own_part, 2}) shared_.drained[slot(part)].arrive();
-    ++turn_;
+  // A summing warpgroup speaks for both about the part that is its own.
+  __device__ __forceinline__ void release(int part) const {
+    shared_.drained[slot(part)].arrive();
+    if (part < kSummers) shared_.drained[slot(part)].arrive();
   }
 
   __device__ __forceinline__ void sum_values(const Piece& piece, int part) {
-    const auto await_weights = [&] { shared_.weighed[turn_ % kTurns][part].wait(turn_ / kTurns); };
-    await_weights();
+    __builtin_assume(part < kSummers);
+    const auto await_weights = [&](int index) { shared_.weighed[turn_ % kTurns][index].wait(turn_ / kTurns); };
+    await_weights(part);
     release(part);
     Accumulator<kWidth> out{};
     Accumulator<64> out_of_last{};
 #pragma unroll 1
     for (int left = uniform(piece.tiles.size()); left > 0; --left) {
-      await_weights();
+      release(2);
+      ++turn_;
+      await_weights(part);
       const float* of_rows = shared_.rescales[turn_ % kTurns];
       const float rescales[] = {of_rows[row_of(0)], of_rows[row_of(1)]};
       rescale_rows(rescales, out, out_of_last);
       multiply_add<T>(out, rows(weights()), columns(shared_.slots[slot(part)]));
+      finish(out);
+      release(part);
+      await_weights(1);
       if constexpr (kIsWide) multiply_add<T>(out_of_last, rows(weights()), columns(last_part().slab(part)));
-      finish(out, out_of_last);
-      if (left > 1) release(part);
+      finish(out_of_last);
     }
     const float* of_rows = shared_.normalizers[turn_ % kTurns];
     const float factors[] = {of_rows[row_of(0)], of_rows[row_of(1)]};
-    release(part);
+    release(2);
+    ++turn_;
     block_.write_out<T>(piece, warp_row(), part * kWidth, out, factors);
     if constexpr (kIsWide) block_.write_out<T>(piece, warp_row(), 2 * kWidth + 64 * part, out_of_last, factors);
   }
@@ -238,6 +254,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 cudaError_t launch_sm90(const Params& params, cudaStream_t stream) {
   Loading loading{};
+  TORCHWELD_TRY(make_head_map(loading.queries, params.q, {params.rows(), 1, params.key_dim}, {kWarpgroupRows}));
   if (params.pages > 0 && params.page_size % 8 == 0) {
     loading.box_rows = std::gcd(params.page_size, kTile);
     TORCHWELD_TRY(

@@ -1,0 +1,118 @@
+// What both mma.sync kernels share: a ring of stages of 32 tokens, which all warps fill by cp.async, and the way in
+// which four warps share the features of a score.
+#pragma once
+
+#include "kernels/common/warp_gemm.cuh"
+#include "kernels/mla_decode/block.cuh"
+
+namespace torchweld::mla_decode {
+
+constexpr int kKeys = 32, kMostStages = 5, kTeam = 4;
+
+__device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
+__device__ __forceinline__ int member() { return warp_index() % kTeam; }
+
+// A team's members take turns at 16 features, which leaves each few different addresses.
+__device__ __forceinline__ int first_feature(int step) { return 16 * (step * kTeam + member()); }
+
+__device__ __forceinline__ float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// This member's features of two groups of 8 rows.
+template <class T, int kDepth>
+__device__ __forceinline__ Fragment<T, kDepth> load_queries(const Params& params, const Block& block,
+                                                            const Piece& piece, int low_rows, int high_rows) {
+  Fragment<T, kDepth> queries;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto* row =
+        reinterpret_cast<const uint32_t*>(block.query_row(piece, (half ? high_rows : low_rows) + row_in_warp(0)));
+#pragma unroll
+    for (int eight = 0; eight < kDepth / 8; ++eight) {
+      const int feature = first_feature(eight / 2) + eight % 2 * 8 + first_column();
+      queries.pairs[2 * eight + half] = row && feature < params.key_dim ? __ldg(row + feature / 2) : 0;
+    }
+  }
+  return queries;
+}
+
+// Adds this member's part of the scores of 16 keys to the 8 numbers at each `scores(index)`, for `queries[index]`.
+template <class T, int kDepth, int kCount, class Stage, class ScoresOf>
+__device__ __forceinline__ void add_scores(const Fragment<T, kDepth> (&queries)[kCount], const Stage& keys, int key,
+                                           int step, const ScoresOf& scores) {
+  const uint32_t lane = lane_index(), first = Stage::offset(lane % 8 + lane / 16 * 8, first_feature(0) + (lane & 8));
+  uint32_t left[4], right[4];
+  load_matrices<false>(right, keys.address() + Stage::moved(first, key, 16 * kTeam * step));
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    fetch_square<false>(left, queries[index], 0, step);
+    mma<T>(scores(index), left, right[0], right[1]);
+    mma<T>(scores(index) + 4, left, right[2], right[3]);
+  }
+}
+
+template <class Stage, int kThreads>
+class Stream {
+ public:
+  __device__ __forceinline__ Stream(const Params& params, const Block& block, const Piece& piece, Stage* stages,
+                                    int count)
+      : params_(params),
+        block_(block),
+        piece_(piece),
+        stages_(stages),
+        count_(count),
+        end_(min(piece.tiles.end * kTile, piece.length)) {
+    look_up(begin());
+    __syncthreads();  // the last piece's stages have been read
+    for (int index = 0; index < count - 1; ++index) start_copy(begin() + index * kKeys, index);
+  }
+
+  // Calls `visit(first token, stage)`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_stage(const Visit& visit) {
+#pragma unroll 1
+    for (int token = begin(), current = 0; token < end_; token += kKeys) {
+      static_assert(kMostStages == 5);
+      count_ == 2   ? wait_for_copies<0>()
+      : count_ == 3 ? wait_for_copies<1>()
+      : count_ == 4 ? wait_for_copies<2>()
+                    : wait_for_copies<3>();
+      __syncthreads();
+      start_copy(token + (count_ - 1) * kKeys, (current == 0 ? count_ : current) - 1);
+      visit(token, stages_[current]);
+      current = current + 1 == count_ ? 0 : current + 1;
+    }
+  }
+
+ private:
+  static constexpr int kRowsOfThread = kKeys * 8 / kThreads;
+
+  __device__ __forceinline__ static int copied_row(int index) { return (index * kThreads + threadIdx.x) / 8; }
+  __device__ __forceinline__ int begin() const { return piece_.tiles.begin * kTile; }
+
+  // Pages are looked up a step before their rows are copied.
+  __device__ __forceinline__ void look_up(int token) {
+#pragma unroll
+    for (int index = 0; index < kRowsOfThread; ++index)
+      entries_[index] = block_.entry_for(piece_, token + copied_row(index));
+  }
+
+  __device__ __forceinline__ void start_copy(int token, int stage) {
+    if (token < end_) {
+#pragma unroll
+      for (int index = 0; index < kRowsOfThread; ++index)
+        copy_row(params_, stages_[stage], copied_row(index),
+                 block_.cached_row(piece_, token + copied_row(index), entries_[index]));
+    }
+    commit_copies();
+    look_up(token + kKeys);
+  }
+
+  const Params& params_;
+  const Block& block_;
+  const Piece& piece_;
+  Stage* const stages_;
+  const int count_, end_;
+  uint2 entries_[kRowsOfThread];
+};
+
+}  // namespace torchweld::mla_decode
