@@ -12,27 +12,39 @@ from torchweld._ops.gated_delta_rule import gated_delta_rule
 from torchweld._patch.layers import beside, is_silu, wide_dtype
 from torchweld._patch.rule import Rule, in_transformers
 
+Projections = tuple[list[Tensor], Tensor, Tensor, Tensor]
+"""q, k and v, as one tensor or three; the gate; b; a."""
 
-def _project_apart(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
+
+def _project_apart(layer: Any, x: Tensor) -> Projections:
     gate = layer.in_proj_z(x).unflatten(2, (layer.num_v_heads, layer.head_v_dim))
-    return layer.in_proj_qkv(x), gate, layer.in_proj_b(x), layer.in_proj_a(x)
+    return [layer.in_proj_qkv(x)], gate, layer.in_proj_b(x), layer.in_proj_a(x)
 
 
-def _project_by_key_head(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
+def _project_by_key_head(layer: Any, x: Tensor) -> Projections:
     key, values = layer.head_k_dim, layer.value_dim // layer.num_k_heads
-    q, k, v, gate = layer.in_proj_qkvz(x).unflatten(2, (layer.num_k_heads, -1)).split([key, key, values, values], 3)
+    *qkv, gate = layer.in_proj_qkvz(x).unflatten(2, (layer.num_k_heads, -1)).split([key, key, values, values], 3)
     b, a = layer.in_proj_ba(x).unflatten(2, (layer.num_k_heads, 2, -1)).unbind(3)
-    qkv = torch.cat([part.flatten(2) for part in (q, k, v)], 2)
-    return qkv, gate.unflatten(3, (-1, layer.head_v_dim)), b.flatten(2), a.flatten(2)
+    return [part.flatten(2) for part in qkv], gate.unflatten(3, (-1, layer.head_v_dim)), b.flatten(2), a.flatten(2)
 
 
-def _convolve(layer: Any, qkv: Tensor, cache: Any, bounds: Tensor | None) -> Tensor:
-    tokens = qkv.shape[1]
+def _convolve(layer: Any, parts: list[Tensor], cache: Any, bounds: Tensor | None) -> Sequence[Tensor]:
+    """Gives q, k and v. Parts that come apart stay so, which spares joining them and their gradients."""
+    tokens = parts[0].shape[1]
     if cache is not None:  # which puts its last tokens before the new ones
-        qkv = cache.update_conv_state(qkv.mT, layer.layer_idx, conv_kernel_size=layer.conv_kernel_size).mT
-    weight, bias = beside(qkv, layer.conv1d.weight.squeeze(1)), beside(qkv, layer.conv1d.bias)
-    out, _ = causal_conv1d(qkv, weight, bias, activation="silu", cu_seqlens=bounds)
-    return out if out.shape[1] == tokens else out[:, -tokens:]
+        joined = torch.cat(parts, 2).mT
+        parts = [cache.update_conv_state(joined, layer.layer_idx, conv_kernel_size=layer.conv_kernel_size).mT]
+    widths = [part.shape[2] for part in parts]
+    weights = beside(parts[0], layer.conv1d.weight.squeeze(1)).split(widths)
+    biases = [None] * len(parts) if layer.conv1d.bias is None else beside(parts[0], layer.conv1d.bias).split(widths)
+    outs = [
+        causal_conv1d(*operands, activation="silu", cu_seqlens=bounds)[0]
+        for operands in zip(parts, weights, biases, strict=True)
+    ]
+    if len(outs) > 1:
+        return outs
+    out = outs[0] if outs[0].shape[1] == tokens else outs[0][:, -tokens:]
+    return out.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
 
 
 def _forward(
@@ -51,7 +63,7 @@ def _forward(
         state = cache.layers[self.layer_idx].recurrent_states[0].to(wide_dtype(x), copy=torch.is_grad_enabled())
 
     qkv, gate, b, a = self._variant(x)
-    q, k, v = _convolve(self, qkv, cache, bounds).split([self.key_dim, self.key_dim, self.value_dim], 2)
+    q, k, v = _convolve(self, qkv, cache, bounds)
     out, state = gated_delta_rule(
         q.unflatten(2, (self.num_k_heads, -1)),
         k.unflatten(2, (self.num_k_heads, -1)),
