@@ -5,6 +5,7 @@ Under ``torchrun`` it times the real ring. Alone, it times the compute of each r
 
 import argparse
 import os
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import torchweld
-from benchmarks.harness import clock, random
+from benchmarks.harness import clock_once, random
 from torchweld.distributed._group import Group, Pending
 
 
@@ -24,13 +25,16 @@ class WithoutTransfers(Group):
         return Pending([], None, lambda: list(tensors))
 
 
-def times(function: Callable[..., Tensor], tokens: int) -> tuple[float, float]:
-    """Of a forward and of a step, in milliseconds."""
+def make_step(function: Callable[..., Tensor], tokens: int) -> Callable[[], object]:
     inputs = [random(1, tokens, 16, size).requires_grad_() for size in (192, 192, 128)]
     upstream = random(1, tokens, 16, 128)
-    forward = partial(function, *inputs, causal=True)
-    # With no budget, every rank repeats equally often.
-    return clock(forward, 0)[0], clock(lambda: torch.autograd.grad(forward(), inputs, upstream), 0)[0]
+    return lambda: torch.autograd.grad(function(*inputs, causal=True), inputs, upstream)
+
+
+def median_times(steps: Sequence[Callable[[], object]], rounds: int = 9) -> list[float]:
+    """They take turns, because the card's clock drifts under a long load. The first round is a warm-up."""
+    times = [[clock_once(step) for step in steps] for _ in range(1 + rounds)]
+    return [statistics.median(of_step) for of_step in zip(*times[1:], strict=True)]
 
 
 def main() -> None:
@@ -48,12 +52,12 @@ def main() -> None:
     else:
         groups = [WithoutTransfers(None, rank, options.world) for rank in range(options.world)]
     world = groups[0].size
-    forward, step = (whole / world for whole in times(torchweld.attention, options.tokens))
-    print(f"{torch.cuda.get_device_name()}, the whole over {world}: forward {forward:.2f} ms, step {step:.2f} ms")
-    for group in groups:
-        ring = partial(torchweld.distributed.context_parallel_attention, group=group, check=False)
-        mine = times(ring, options.tokens // world)
-        print(f"rank {group.rank}: forward {mine[0]:.2f} ms, step {mine[1]:.2f} ms, {mine[1] / step:.3f} of its share")
+    ring = partial(torchweld.distributed.context_parallel_attention, check=False)
+    steps = [make_step(partial(ring, group=group), options.tokens // world) for group in groups]
+    whole, *of_ranks = median_times([make_step(torchweld.attention, options.tokens), *steps])
+    print(f"{torch.cuda.get_device_name()}, a step of the whole over {world}: {whole / world:.2f} ms")
+    for group, time in zip(groups, of_ranks, strict=True):
+        print(f"rank {group.rank}: {time:.2f} ms, {time * world / whole:.3f} of its share")
     if dist.is_initialized():
         dist.destroy_process_group()
 

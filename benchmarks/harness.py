@@ -51,21 +51,25 @@ def allow_fla_backward() -> None:
     vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
 
 
+def clock_once(function: Callable[[], object]) -> float:
+    """Milliseconds by CUDA events, with L2 flushed."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(4_000_000)  # lets the host run ahead, so that launch time is not counted
+    torch.zeros(2**28, dtype=torch.uint8, device="cuda")
+    start.record()
+    function()
+    end.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end)
+
+
 def clock(function: Callable[[], object], budget_ms: float = 150) -> tuple[float, float]:
-    """Median milliseconds by CUDA events with L2 flushed, and the interquartile range as a share of that."""
-    flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    """Median milliseconds, and the interquartile range as a share of that."""
     function()
     function()
     times: list[float] = []
     while len(times) < 5 or (sum(times) < budget_ms and len(times) < 25):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(4_000_000)  # lets the host run ahead, so that launch time is not counted
-        flush.zero_()
-        start.record()
-        function()
-        end.record()
-        torch.cuda.synchronize()
-        times.append(start.elapsed_time(end))
+        times.append(clock_once(function))
     low, median, high = statistics.quantiles(times, n=4)
     return median, (high - low) / median
 

@@ -47,6 +47,7 @@ def test_a_causal_step_is_one_call_of_equal_work():
     for source in set(range(8)) - {3}:
         (block,) = blocks_between(layout, 3, source)
         assert len(block.meetings[0].queries) * len(block.meetings[0].keys) == 2 * 100 * 100
+    assert [block.window for block in blocks_between(layout, 3, 3)] == [(-1, 0)]
 
 
 def test_a_window_skips_distant_ranks():

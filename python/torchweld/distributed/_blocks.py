@@ -11,6 +11,7 @@ from torchweld.distributed._zigzag import pieces_of
 
 Window = tuple[int, int]
 UNMASKED: Window = (-1, -1)
+CAUSAL: Window = (-1, 0)
 
 
 class Document(NamedTuple):
@@ -81,27 +82,40 @@ def _joined(first: Meeting, second: Meeting) -> Meeting | None:
     return None
 
 
+def _meetings(
+    layout: Layout, index: int, rank: int, source: int, first_query: int, first_key: int
+) -> list[tuple[Window, Meeting]]:
+    """Of one document, whose rows in the two shards start at `first_query` and `first_key`."""
+    document = layout.documents[index]
+    is_square = document.queries == document.keys and document.used_keys == range(document.keys)
+    if rank == source and layout.window == CAUSAL and is_square and document.queries:
+        rows = range(document.queries // layout.world)  # which lie in the order of their positions
+        return [(CAUSAL, Meeting(index, _moved(rows, first_query), _moved(rows, first_key)))]
+
+    alignment = document.used_keys.stop - document.queries
+    found: list[tuple[Window, Meeting]] = []
+    for (queries, to_query_row), (keys, to_key_row) in product(
+        _held(document.queries, rank, layout.world, first_query),
+        _held(document.keys, source, layout.world, first_key),
+    ):
+        used = _overlap(keys, document.used_keys.start, document.used_keys.stop)
+        if trimmed := _trimmed(_moved(queries, alignment), used, layout.window):
+            queries, keys, window = trimmed
+            meeting = Meeting(index, _moved(queries, to_query_row - alignment), _moved(keys, to_key_row))
+            if found and found[-1][0] == window == UNMASKED and (joined := _joined(found[-1][1], meeting)):
+                found[-1] = window, joined
+            else:
+                found.append((window, meeting))
+    return found
+
+
 @lru_cache(256)
 def blocks_between(layout: Layout, rank: int, source: int) -> tuple[Block, ...]:
     """For the queries of `rank` and the keys of `source`."""
     grouped: dict[tuple[int, Window], list[Meeting]] = defaultdict(list)
     first_query = first_key = 0
     for index, document in enumerate(layout.documents):
-        alignment = document.used_keys.stop - document.queries
-        found: list[tuple[Window, Meeting]] = []
-        for (queries, to_query_row), (keys, to_key_row) in product(
-            _held(document.queries, rank, layout.world, first_query),
-            _held(document.keys, source, layout.world, first_key),
-        ):
-            used = _overlap(keys, document.used_keys.start, document.used_keys.stop)
-            if trimmed := _trimmed(_moved(queries, alignment), used, layout.window):
-                queries, keys, window = trimmed
-                meeting = Meeting(index, _moved(queries, to_query_row - alignment), _moved(keys, to_key_row))
-                if found and found[-1][0] == window == UNMASKED and (joined := _joined(found[-1][1], meeting)):
-                    found[-1] = window, joined
-                else:
-                    found.append((window, meeting))
-        for place, (window, meeting) in enumerate(found):
+        for place, (window, meeting) in enumerate(_meetings(layout, index, rank, source, first_query, first_key)):
             grouped[place, window].append(meeting)
         first_query += document.queries // layout.world
         first_key += document.keys // layout.world
