@@ -3,15 +3,17 @@
 import importlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torchweld
 from benchmarks import row_cases
-from benchmarks.harness import Case, allow_fla_backward, compiled, random
+from benchmarks.harness import Case, Function, allow_fla_backward, compiled, random
 from benchmarks.inference import ATTENTION_SHAPES, attention_fp8, delta_rule_token, first_head_group, mla_decode
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from benchmarks.moe import moe
@@ -56,6 +58,36 @@ def attention() -> Iterator[Case]:
             oracle=partial(reference.attention, causal=True),
             flops=(2 * pairs * (key_dim + value_dim), 2 * pairs * (4 * key_dim + 3 * value_dim)),
             shrink=partial(first_head_group, key_heads),
+        )
+
+
+def _flex_neighborhood(length: int, size: int, dilation: int) -> Function:
+    def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return ((query - key).abs() <= size // 2 * dilation) & ((query - key) % dilation == 0)
+
+    def attend(*inputs: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in inputs)
+        return cast(Tensor, flex_attention(q, k, v, block_mask=mask)).transpose(1, 2)
+
+    mask = create_block_mask(is_visible, None, None, length, length)
+    return compiled(attend)
+
+
+def neighborhood_attention() -> Iterator[Case]:
+    for batch, length, head_dim, size, dilation in [(2, 4096, 64, 63, 1), (1, 32768, 128, 255, 2)]:
+        pairs = batch * 16 * length * size
+        options: dict[str, Any] = {"kernel_size": size, "dilation": dilation, "edges": "truncate"}
+        yield Case(
+            name=f"{batch}x{length}, 16 heads of {head_dim}, size {size}, dilation {dilation}",
+            make_inputs=partial(_randoms, *[(batch, length, 16, head_dim)] * 3),
+            contenders={
+                "torchweld": partial(torchweld.neighborhood_attention, **options),
+                "FlexAttention": _flex_neighborhood(length, size, dilation),
+            },
+            oracle=partial(reference.neighborhood_attention, **options),
+            flops=(4 * pairs * head_dim, 14 * pairs * head_dim),
+            bytes=(4 * batch * length * 16 * head_dim * 2, 11 * batch * length * 16 * head_dim * 2),
+            shrink=partial(first_head_group, 16),
         )
 
 
@@ -149,6 +181,7 @@ GROUPS = {
     for group in (
         attention,
         attention_fp8,
+        neighborhood_attention,
         mla_decode,
         gated_delta_rule,
         delta_rule_token,
