@@ -50,3 +50,10 @@ def gated_delta_rule(
         cu_seqlens=cu_seqlens,
         backend=backend,
     )
+
+
+def log_decay(step: Tensor, a_log: Tensor, bias: Tensor | None) -> Tensor:
+    """The `g` of a Gated DeltaNet layer, in at least float32."""
+    wide = torch.promote_types(step.dtype, torch.float32)
+    step = step.to(wide) if bias is None else step.to(wide) + bias
+    return -a_log.to(wide).exp() * torch.nn.functional.softplus(step)

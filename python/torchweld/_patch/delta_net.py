@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchweld._ops.causal_conv1d import causal_conv1d
-from torchweld._ops.gated_delta_rule import gated_delta_rule
+from torchweld._ops.gated_delta_rule import gated_delta_rule, log_decay
 from torchweld._patch.layers import beside, is_silu, wide_dtype
 from torchweld._patch.rule import Rule, in_transformers
 
@@ -68,7 +67,7 @@ def _forward(
         q.unflatten(2, (self.num_k_heads, -1)),
         k.unflatten(2, (self.num_k_heads, -1)),
         v.unflatten(2, (self.num_v_heads, -1)),
-        -self.A_log.to(wide_dtype(a)).exp() * F.softplus(a.to(wide_dtype(a)) + self.dt_bias),
+        log_decay(a, self.A_log, self.dt_bias),
         b.sigmoid(),
         initial_state=state,
         output_final_state=cache is not None,

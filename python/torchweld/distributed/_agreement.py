@@ -57,6 +57,15 @@ def _compare(name: str, group: Group, described: Mapping[str, str], failure: str
                 )
 
 
+def require_alike(name: str, like_name: str, like: Tensor, tensors: Mapping[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
+            raise TypeError(
+                f"{name}: {key} must be {like.dtype} on {like.device} like {like_name}, "
+                f"but is {tensor.dtype} on {tensor.device}"
+            )
+
+
 def require_tensors(name: str, **arguments: object) -> None:
     for key, value in arguments.items():
         if not isinstance(value, Tensor):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchweld.distributed._agreement import agreement, as_autocast_would, require_tensors
+from torchweld.distributed._agreement import agreement, as_autocast_would, require_alike, require_tensors
 from torchweld.distributed._blocks import Layout, distances_in_use
 from torchweld.distributed._blockwise import Blockwise, Plan
 from torchweld.distributed._by_heads import attend_by_heads
@@ -103,12 +103,7 @@ def _check_latent(
         )
     if q_nope.dim() != (3 if call.is_packed else 4):
         raise ValueError(f"{name}: q_nope must be [B, S, H, Dn], or [T, H, Dn] if packed, but is {list(q_nope.shape)}")
-    for key, tensor in {"latent": latent, "kv_up_weight": kv_up_weight}.items():
-        if (tensor.dtype, tensor.device) != (q_nope.dtype, q_nope.device):
-            raise TypeError(
-                f"{name}: {key} must be {q_nope.dtype} on {q_nope.device} like q_nope, "
-                f"but is {tensor.dtype} on {tensor.device}"
-            )
+    require_alike(name, "q_nope", q_nope, {"latent": latent, "kv_up_weight": kv_up_weight})
     if latent.dim() != q_nope.dim() - 1 or latent.shape[:-1] != k_rope.shape[:-2]:
         raise ValueError(
             f"{name}: latent must have a row for each token of k_rope {list(k_rope.shape)}, but is {list(latent.shape)}"

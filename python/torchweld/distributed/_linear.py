@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
-from torchweld.distributed._agreement import agreement, as_autocast_would, require_tensors
+from torchweld.distributed._agreement import agreement, as_autocast_would, require_alike, require_tensors
 from torchweld.distributed._group import Group
 
 FLOAT8 = torch.float8_e4m3fn
@@ -100,11 +100,7 @@ def sequence_parallel_linear(
             raise ValueError(f"{name}: bias must have shape [{len(weight)}], but has {list(bias.shape)}")
         if x.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             raise TypeError(f"{name}: x must be float16, bfloat16, float32 or float64, but is {x.dtype}")
-        for key, tensor in given.items():
-            if (tensor.dtype, tensor.device) != (x.dtype, x.device):
-                raise TypeError(
-                    f"{name}: {key} must be {x.dtype} on {x.device} like x, but is {tensor.dtype} on {tensor.device}"
-                )
+        require_alike(name, "x", x, given)
         shared.update(x=x, weight=weight, bias=bias, fp8=fp8)
     out = _SequenceParallelLinear.apply(x.flatten(0, -2), weight, bias, ranks, fp8)
     return out.view(len(x) * ranks.size, *x.shape[1:-1], len(weight))

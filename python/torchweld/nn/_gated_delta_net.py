@@ -1,9 +1,8 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchweld._ops.causal_conv1d import causal_conv1d
-from torchweld._ops.gated_delta_rule import gated_delta_rule
+from torchweld._ops.gated_delta_rule import gated_delta_rule, log_decay
 from torchweld.nn._checks import require_hidden_states, require_positive
 from torchweld.nn._rows import RMSNorm
 
@@ -113,7 +112,7 @@ class GatedDeltaNet(nn.Module):
             q,
             k,
             v,
-            self._log_decay(hidden_states),
+            log_decay(self.in_proj_a(hidden_states), self.A_log, self.dt_bias),
             self.in_proj_b(hidden_states).sigmoid(),
             initial_state=rule_state,
             output_final_state=output_final_state,
@@ -128,8 +127,3 @@ class GatedDeltaNet(nn.Module):
         shapes = [key, key, (self.num_value_heads, self.value_head_dim)]
         parts = qkv.split([heads * size for heads, size in shapes], 2)
         return [part.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
-
-    def _log_decay(self, hidden_states: Tensor) -> Tensor:
-        step = self.in_proj_a(hidden_states)
-        wide = torch.promote_types(step.dtype, torch.float32)
-        return -self.A_log.to(wide).exp() * F.softplus(step.to(wide) + self.dt_bias)

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._ops.gated_delta_rule import gated_delta_rule
+from torchweld._ops.gated_delta_rule import gated_delta_rule, log_decay
 from torchweld.compat._common import refuse
 
 
@@ -83,7 +82,7 @@ def fused_recurrent_gated_delta_rule(
     if use_gate_in_kernel:
         if g is None or A_log is None:
             raise ValueError("use_gate_in_kernel needs g and A_log")
-        g = -A_log.to(wide).exp() * F.softplus(g.to(wide) if dt_bias is None else g.to(wide) + dt_bias)
+        g = log_decay(g.to(wide), A_log, dt_bias)
     if use_beta_sigmoid_in_kernel and beta is not None:
         beta = beta.to(wide).sigmoid() * (2 if allow_neg_eigval else 1)
     v_first = state_v_first or kwargs.get("transpose_state_layout", False)
