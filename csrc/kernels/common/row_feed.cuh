@@ -135,6 +135,9 @@ class ShiftedFeed {
   template <bool kExact = true>
   __device__ __forceinline__ void take(Floats<kCount> (&rows)[kTensors]) {
     const auto sources = taking_();
+#if __CUDA_ARCH__ < 900
+    lanes_ = pinned(lanes_);  // or the elements' offsets are computed once, and spill
+#endif
     wait_for_copies<kDepth - 1>();
     __syncwarp();
 #pragma unroll
