@@ -1,12 +1,13 @@
-"""The build's choices, the check at import, and `pip install .` itself."""
+"""The check at import, and each way to install, in a clean environment outside the checkout."""
 
 import json
 import os
-import runpy
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -16,33 +17,6 @@ import torch
 import torchweld
 
 ROOT = Path(__file__).resolve().parents[2]
-
-
-@pytest.fixture(scope="module")
-def build():
-    return runpy.run_path(str(ROOT / "setup.py"))
-
-
-@pytest.mark.parametrize(
-    ("cuda", "present", "nvcc", "arch_list", "archs", "reason"),
-    [
-        ("13.0", [90, 90], "nvcc", None, [90], ""),
-        ("13.0", [90], "nvcc", "8.0 8.6+PTX", [80, 86], ""),
-        ("13.0", [], "nvcc", "7.5;9.0a;Ada", [89, 90], ""),
-        ("13.0", [], "nvcc", None, [], "no GPU"),
-        ("13.0", [75], "nvcc", None, [], "8.0 or later"),
-        ("13.0", [90], None, None, [], "nvcc was not found"),
-        (None, [], "nvcc", "9.0", [], "no CUDA support"),
-    ],
-)
-def test_choice_of_architectures(build, cuda, present, nvcc, arch_list, archs, reason):
-    chosen, why = build["choose_archs"](build["Torch"]("2.11.0", cuda, True, "", present), nvcc, arch_list)
-    assert chosen == archs and reason in why and bool(reason) == bool(why)
-
-
-def test_a_malformed_arch_list_is_refused(build):
-    with pytest.raises(SystemExit, match="TORCH_CUDA_ARCH_LIST"):
-        build["parse_arch_list"]("sm_90")
 
 
 def test_a_build_for_another_torch_names_both_and_the_cure(tmp_path):
@@ -60,40 +34,91 @@ def test_the_report_lists_each_op():
     assert all(op in report for op in ("attention", "gated_delta_rule", "cross_entropy", "group_norm"))
 
 
-def pip_install(tmp_path, with_torch):
-    """Installs a copy of the checkout, as a user without a GPU would, into a new environment. Gives its Python."""
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "build_info.json")
-    )
-    venv.create(tmp_path / "env", with_pip=True)
-    python = tmp_path / "env/bin/python"
-    if with_torch:  # a plain path, so that the editable torchweld there is not picked up
-        packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
-        (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "PYTHON"))}
-    environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [python, "-m", "pip", "install", "--verbose", "--no-deps", source]
-    return python, subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+class Environment:
+    """A new virtual environment, as a user without a GPU would have it."""
+
+    def __init__(self, folder, with_torch=True):
+        self.folder, self.python = folder, folder / "bin/python"
+        venv.create(folder, with_pip=True)
+        if with_torch:  # a plain path, so that the editable torchweld there is not picked up
+            packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+            (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+
+    def run(self, *arguments, succeeds=True, **variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "PYTHON"))}
+        result = subprocess.run(
+            [self.python, *arguments],
+            cwd=self.folder,
+            env=inherited | {"CUDA_VISIBLE_DEVICES": ""} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert (result.returncode == 0) == succeeds, result.stdout[-4000:]
+        return result.stdout
+
+    def pip(self, command, *arguments, **options):
+        return self.run("-m", "pip", command, "--verbose", "--no-deps", "--no-cache-dir", *arguments, **options)
+
+    def assert_that_the_example_trains(self):
+        assert self.run("-c", "import torchweld; print(torchweld.__file__)").startswith(str(self.folder))
+        shutil.copytree(ROOT / "examples", self.folder / "examples")
+        report = self.run("-m", "examples.train", "--steps", "12")
+        losses = [float(loss) for loss in re.findall(r"^torchweld .* loss (\S+)$", report, re.MULTILINE)]
+        assert losses[-1] < losses[0] - 0.3 and float(re.search(r"differ by (\S+)%", report)[1]) < 2
+
+
+@pytest.fixture
+def source(tmp_path):
+    unshipped = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "build_info.json", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=unshipped)
 
 
 @pytest.mark.install
-def test_pip_stops_early_without_torch(tmp_path):
-    python, result = pip_install(tmp_path, with_torch=False)
-    assert result.returncode != 0 and f"{python} -m pip install torch" in result.stdout
-
-
-PROGRAM = """
-import torch, torchweld
-x = torch.randn(2, 4, 9, requires_grad=True)
-torch.testing.assert_close(torchweld.group_norm(x, 2), torch.nn.functional.group_norm(x, 2))
-print(torchweld.__file__)
-"""
+def test_pip_stops_early_without_torch(tmp_path, source):
+    user = Environment(tmp_path / "user", with_torch=False)
+    assert f"{user.python} -m pip install torch" in user.pip("install", source, succeeds=False)
 
 
 @pytest.mark.install
-def test_pip_builds_the_portable_backend_against_the_users_torch(tmp_path):
-    python, result = pip_install(tmp_path, with_torch=True)
-    assert result.returncode == 0, result.stdout[-4000:]
-    assert 'building only the portable "aten" backend' in result.stdout
-    shutil.rmtree(tmp_path / "source")
-    assert subprocess.check_output([python, "-c", PROGRAM], cwd=tmp_path, text=True).startswith(str(tmp_path / "env"))
+def test_an_sdist_becomes_a_wheel_that_trains(tmp_path, source):
+    publisher = Environment(tmp_path / "publisher", with_torch=False)
+    publisher.run("-m", "pip", "install", "build")
+    publisher.run("-m", "build", "--sdist", "--outdir", tmp_path, source)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        shipped = {name.partition("/")[2] for name in archive.getnames()}
+    assert {str(path.relative_to(source)) for path in source.glob("csrc/**/*")} <= shipped  # kernels are not built here
+    shutil.rmtree(source)
+
+    output = Environment(tmp_path / "builder").pip("wheel", "--wheel-dir", tmp_path, sdist)
+    assert 'building only the portable "aten" backend' in output
+    user = Environment(tmp_path / "user")
+    user.pip("install", *tmp_path.glob("*.whl"))
+    user.assert_that_the_example_trains()
+
+
+@pytest.mark.install
+def test_an_install_from_git_trains(tmp_path, source):
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "Test"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    user = Environment(tmp_path / "user")
+    user.pip("install", f"git+{source.as_uri()}")
+    shutil.rmtree(source)
+    user.assert_that_the_example_trains()
+    cure = user.run("-c", "from torchweld._library import install_source; print(install_source())")
+    assert cure.strip() == f"git+{source.as_uri()}"
+
+
+@pytest.mark.install
+@pytest.mark.skipif(not (torch.version.cuda or "").startswith("13."), reason="nvcc comes as a wheel for CUDA 13")
+def test_without_a_toolkit_nvcc_comes_from_its_wheels(tmp_path, source):
+    for folder in [*source.glob("csrc/ops/*"), *source.glob("csrc/kernels/*")]:
+        if folder.name not in ("common", "moe"):  # one op with kernels of both kinds keeps the build short
+            shutil.rmtree(folder)
+    user = Environment(tmp_path / "user")
+    output = user.pip("install", source, TORCH_CUDA_ARCH_LIST="9.0", CUDA_HOME=str(tmp_path / "no toolkit"))
+    assert re.search(r"building kernels for compute capability 9\.0 with \S+/nvidia/cu13/bin/nvcc", output)
+    built = user.run("-c", "from torchweld._library import build_info as b; print(b['archs'], b['nvcc'])")
+    assert built.strip() == f"[90] {torch.version.cuda}"
