@@ -13,6 +13,12 @@ inline int64_t items_per_block(int64_t item_elements) {
   return std::max<int64_t>(1, kBlockElements / std::max<int64_t>(1, item_elements));
 }
 
+// For work that passes over a block many times. A CPU does that far faster while the block stays in its cache.
+inline int64_t items_per_hot_block(const at::Tensor& on, int64_t item_elements) {
+  constexpr int64_t kSmallerOnCpu = 16;
+  return items_per_block(item_elements * (on.is_cpu() ? kSmallerOnCpu : 1));
+}
+
 // Calls `visit(start, length)` for consecutive blocks of at most `block` of `count` items.
 template <class Visit>
 void for_each_block(int64_t count, int64_t block, const Visit& visit) {

@@ -17,7 +17,7 @@ void for_each_token_block(const Tensor& logits, const Tensor& others, int64_t fi
   }
   const int64_t tokens = logits.numel() / classes;
   const Tensor logit_rows = logits.view({tokens, classes}), other_rows = others.view({tokens, classes});
-  for_each_block(tokens, items_per_block(classes), [&](int64_t start, int64_t length) {
+  for_each_block(tokens, items_per_hot_block(logits, classes), [&](int64_t start, int64_t length) {
     visit(first_token + start, logit_rows.narrow(0, start, length), other_rows.narrow(0, start, length));
   });
 }

@@ -41,7 +41,7 @@ struct Grouped {
   template <class Visit>
   void for_each(const Visit& visit) const {
     if (input.numel() == 0) return;
-    const int64_t groups_per_block = items_per_block(input[0][0].numel());
+    const int64_t groups_per_block = items_per_hot_block(input, input[0][0].numel());
     for_each_block(input.size(0), std::max<int64_t>(1, groups_per_block / groups),
                    [&](int64_t sample, int64_t samples) {
                      for_each_block(groups, groups_per_block,

@@ -36,7 +36,8 @@ void for_each_block_of(const Tile& tile, const Visit& visit) {
   constexpr int64_t kBudgetPerElement = 128, kFewestElements = int64_t{1} << 16;
   const int64_t budget = tile.batch.call.memory_budget.value_or(std::numeric_limits<int64_t>::max());
   const int64_t affordable = std::max(kFewestElements, budget / kBudgetPerElement) / tile.classes.count;
-  for_each_block(tile.tokens.count, std::clamp<int64_t>(affordable, 1, items_per_block(tile.classes.count)),
+  for_each_block(tile.tokens.count,
+                 std::clamp<int64_t>(affordable, 1, items_per_hot_block(tile.statistics, tile.classes.count)),
                  [&](int64_t first, int64_t count) { visit(Block{tile, {first, count}}); });
 }
 
@@ -162,7 +163,7 @@ void differentiate(const Tile& tile) {
 
 void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& scale) {
   const Tensor factors = scale.expand({source.size(0)}).unsqueeze(1);
-  for_each_block(source.size(0), items_per_block(4 * source.size(1)), [&](int64_t first, int64_t count) {
+  for_each_block(source.size(0), items_per_hot_block(source, 4 * source.size(1)), [&](int64_t first, int64_t count) {
     const Span rows{first, count};
     rows.of(destination).copy_((rows.of(source) * rows.of(factors)).masked_fill_(rows.of(factors) == 0, 0));
   });

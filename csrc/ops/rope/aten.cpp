@@ -11,7 +11,7 @@ Results turn(const Call& call, int direction) {
   if (out.numel() == 0) return {out};
   out.slice(3, 2 * angles).copy_(call.x.slice(3, 2 * angles));
 
-  for_each_block(tokens, items_per_block(out.numel() / tokens), [&](int64_t first, int64_t count) {
+  for_each_block(tokens, items_per_hot_block(out, out.numel() / tokens), [&](int64_t first, int64_t count) {
     const auto member = [&](const Tensor& tensor, int64_t which) {
       const Tensor turned = tensor.narrow(1, first, count).narrow(3, 0, 2 * angles);
       return call.interleaved ? turned.slice(3, which, std::nullopt, 2) : turned.narrow(3, which * angles, angles);
@@ -19,7 +19,8 @@ Results turn(const Call& call, int direction) {
     const auto of_block = [&](const Tensor& table) {
       return table.narrow(-2, first, count).unsqueeze(-2).to(wide_dtype(out));
     };
-    const Tensor cos = of_block(call.cos), sin = of_block(call.sin), a = member(call.x, 0), b = member(call.x, 1);
+    const Tensor cos = of_block(call.cos), sin = of_block(call.sin);
+    const Tensor a = member(call.x, 0).to(cos.dtype()), b = member(call.x, 1).to(cos.dtype());
     member(out, 0).copy_((a * cos).addcmul_(b, sin, -direction));
     member(out, 1).copy_((b * cos).addcmul_(a, sin, direction));
   });

@@ -30,12 +30,18 @@ struct Matrices {
   template <class Visit>
   void for_each(const Visit& visit) const {
     if (input.numel() == 0) return;
-    for_each_block(input.size(0), items_per_block(input.size(1)), [&](int64_t first, int64_t count) {
+    for_each_block(input.size(0), items_per_hot_block(input, input.size(1)), [&](int64_t first, int64_t count) {
       visit([=](const Tensor& matrix) { return matrix.narrow(0, first, count); });
     });
   }
 
+  Tensor widened(const Tensor& rows) const { return rows.to(wide_dtype(input)); }
   Tensor read(const Tensor& rows) const { return copy_as(rows, wide_dtype(input)); }
+
+  // As `read`, but in the place of `result` if that is wide, which makes the copy back free.
+  Tensor read_for(const Tensor& result, const Tensor& rows) const {
+    return result.scalar_type() == wide_dtype(input) ? result.copy_(rows) : read(rows);
+  }
 
   // In place. For the norms, returns what each row was multiplied by.
   Tensor transform(const Tensor& values) const {
@@ -59,12 +65,12 @@ Results aten_forward(const Call& call) {
   const auto [out] = call.allocate();
   const Matrices given(call);
   given.for_each([&](const auto& block) {
-    const Tensor values = given.read(block(given.input));
+    const Tensor result = block(given.matrix(out)), values = given.read_for(result, block(given.input));
     given.transform(values);
     if (given.weight.defined()) values.mul_(given.weight);
     if (given.bias.defined()) values.add_(given.bias);
-    if (given.gate.defined()) values.mul_(given.activate(given.read(block(given.gate))));
-    block(given.matrix(out)).copy_(values);
+    if (given.gate.defined()) values.mul_(given.activate(given.widened(block(given.gate))));
+    result.copy_(values);
   });
   return {out};
 }
@@ -81,10 +87,11 @@ Gradients aten_backward(const BackwardCall& backward) {
                alpha_sum = zeros_for(grad_alpha);
 
   given.for_each([&](const auto& block) {
-    const Tensor values = given.read(block(given.input)), scale = given.transform(values);
-    Tensor gradient = given.read(block(grad_out));
+    const Tensor values = call.op == "swiglu" ? given.widened(block(given.input)) : given.read(block(given.input));
+    const Tensor scale = given.transform(values), result = block(given.matrix(grad_input));
+    Tensor gradient = given.read_for(result, block(grad_out));
     if (given.gate.defined()) {
-      const Tensor z = given.read(block(given.gate)), activated = given.activate(z), outer = gradient * values;
+      const Tensor z = given.widened(block(given.gate)), activated = given.activate(z), outer = gradient * values;
       if (given.weight.defined()) outer.mul_(given.weight);
       block(given.matrix(grad_gate))
           .copy_(call.gate_activation == "silu" ? at::silu_backward(outer, z) : at::sigmoid_backward(outer, activated));
@@ -96,13 +103,13 @@ Gradients aten_backward(const BackwardCall& backward) {
       gradient.mul_(given.weight);
     }
     if (given.alpha.defined()) {
-      gradient = at::tanh_backward(gradient, values);
-      alpha_sum.add_((gradient * block(given.input)).sum());
+      at::tanh_backward_out(gradient, gradient, values);
+      alpha_sum.add_(values.copy_(block(given.input)).mul_(gradient).sum());
       gradient.mul_(given.alpha);
     }
     if (call.op == "layer_norm") gradient.sub_(row_mean(gradient));
     if (call.is_norm()) gradient.addcmul_(values, row_mean(gradient * values), -1).mul_(scale);
-    block(given.matrix(grad_input)).copy_(gradient);
+    result.copy_(gradient);
   });
 
   grad_weight.view(-1).copy_(weight_sums);
