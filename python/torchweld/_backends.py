@@ -81,7 +81,7 @@ def _as_dispatched(entry: _C.OpEntry, name: str, value: Any, device_type: str) -
     """A meta twin of a tensor, with the dtype that autocast, which skips meta tensors, would give it."""
     if isinstance(value, (list, tuple)):
         return [_as_dispatched(entry, name, item, device_type) for item in value]
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return value
     dtype = value.dtype
     autocasting = torch.amp.autocast_mode.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)

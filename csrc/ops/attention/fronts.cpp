@@ -144,9 +144,9 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("attention", TORCH_FN(Fronts<decltype(attend)>::attention));
-  library.impl("mla_attention", TORCH_FN(Fronts<decltype(attend)>::mla_attention));
-  library.impl("neighborhood_attention", TORCH_FN(neighborhood_attention));
+  implement_front<"attention", Fronts<decltype(attend)>::attention>(library);
+  implement_front<"mla_attention", Fronts<decltype(attend)>::mla_attention>(library);
+  implement_front<"neighborhood_attention", neighborhood_attention>(library);
 }
 
 }  // namespace torchweld::attention

@@ -68,8 +68,8 @@ Checks Call::check_with(const Checks& checks) const {
   check_operands(checks, *this, q_name(*this), op == "mla_attention" ? "k_nope" : "k");
   check_sequences(checks, *this);
   checks.parameter("sink", sink, {q.sym_size(2)}, "[heads]");
-  checks.finite_or_none("scale", given_scale);
-  checks.positive_or_none("softcap", softcap);
+  checks.finite("scale", given_scale);
+  checks.positive("softcap", softcap);
   checks.that(dropout_p >= 0 && dropout_p < 1, "dropout_p must be in [0, 1), but got ", dropout_p);
   checks.that((dropout_p > 0) == is_given(dropout_seed), "dropout_seed must be given exactly if dropout_p is above 0");
   if (is_given(dropout_seed)) checks.matches("dropout_seed", *dropout_seed, at::kLong, {});

@@ -53,8 +53,8 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("attention_residual", TORCH_FN(of_stack));
-  library.impl("attention_residual.list", TORCH_FN(of_list));
+  implement_front<"attention_residual", of_stack>(library);
+  implement_front<"attention_residual.list", of_list>(library);
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {

@@ -1,7 +1,6 @@
 // The arguments of attention_residual, their checks, and the results that every backend fills.
 #pragma once
 
-#include <cmath>
 #include <tuple>
 #include <vector>
 
@@ -55,7 +54,7 @@ struct Call {
     }
     checks.parameter("query", query, {value_shape().back()}, "[width]");
     checks.parameter("norm_weight", norm_weight, {value_shape().back()}, "[width]");
-    checks.that(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, but got ", eps);
+    checks.at_least_zero("eps", eps);
     return checks;
   }
 

@@ -55,7 +55,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("causal_conv1d", TORCH_FN(causal_conv1d));
+  implement_front<"causal_conv1d", causal_conv1d>(library);
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {

@@ -18,7 +18,8 @@ void cast_and_redispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack
   const auto& arguments = op.schema().arguments();
   for (size_t index = 0; index < arguments.size(); ++index) {
     c10::IValue& value = torch::jit::peek(*stack, index, arguments.size());
-    if (!value.isTensor() || value.toTensor().element_size() == 1) continue;  // FP8 is low enough
+    if (!value.isTensor() || !value.toTensor().defined()) continue;
+    if (value.toTensor().element_size() == 1) continue;  // FP8 is low enough
     const std::string_view name = arguments[index].name();
     if (std::ranges::count(entry.autocast_operands, name) > 0) {
       value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), value.toTensor(), kDevice);

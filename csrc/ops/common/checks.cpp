@@ -1,9 +1,10 @@
 #include "ops/common/checks.h"
 
-#include <cmath>
-
 namespace torchweld {
 namespace {
+
+// Options are multiplied and inverted in float32, where a larger one would turn results into NaN or 0.
+constexpr double kLargestNumber = 1e30;
 
 std::string python_name(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
@@ -87,12 +88,21 @@ void Checks::head_groups(std::string_view wide, const c10::SymInt& wide_heads, s
        wide_heads);
 }
 
-void Checks::positive_or_none(std::string_view name, std::optional<double> value) const {
-  if (value) that(*value > 0 && std::isfinite(*value), name, " must be positive and finite, or None, but got ", *value);
+void Checks::positive(std::string_view name, std::optional<double> value) const {
+  if (value) within(name, *value, "positive and finite", 1 / kLargestNumber);
 }
 
-void Checks::finite_or_none(std::string_view name, std::optional<double> value) const {
-  if (value) that(std::isfinite(*value), name, " must be finite or None, but got ", *value);
+void Checks::at_least_zero(std::string_view name, double value) const {
+  within(name, value, "finite and at least 0", 0);
+}
+
+void Checks::finite(std::string_view name, std::optional<double> value) const {
+  if (value) within(name, *value, "finite", -kLargestNumber);
+}
+
+void Checks::within(std::string_view name, double value, std::string_view kind, double least) const {
+  that(value >= least && value <= kLargestNumber, name, " must be ", kind, ", in [", least, ", ", kLargestNumber,
+       "], but got ", value);
 }
 
 void require_all(const Tensor& holds, const std::string& message) {

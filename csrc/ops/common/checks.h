@@ -36,8 +36,10 @@ class Checks {
   void head_groups(std::string_view wide, const c10::SymInt& wide_heads, std::string_view narrow,
                    const c10::SymInt& narrow_heads) const;
 
-  void positive_or_none(std::string_view name, std::optional<double> value) const;
-  void finite_or_none(std::string_view name, std::optional<double> value) const;
+  // Real options. One that is None passes.
+  void positive(std::string_view name, std::optional<double> value) const;
+  void at_least_zero(std::string_view name, double value) const;
+  void finite(std::string_view name, std::optional<double> value) const;
 
   template <class... Parts>
   void that(bool holds, const Parts&... message) const {
@@ -54,6 +56,7 @@ class Checks {
       : op_(op), leader_name_(leader_name), device_(device), dtype_(dtype) {}
 
   void device(std::string_view name, const Tensor& tensor) const;
+  void within(std::string_view name, double value, std::string_view kind, double least) const;
 
   std::string_view op_, leader_name_;
   at::Device device_;

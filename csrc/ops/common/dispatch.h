@@ -5,15 +5,15 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
 
 namespace torchweld {
 
-inline c10::OperatorHandle find_op(const std::string& name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(("torchweld::" + name).c_str(), "");
-}
+// `name` may end in ".overload".
+c10::OperatorHandle find_op(const std::string& name);
 
 // A string literal as a template argument.
 template <size_t kSize>
@@ -68,6 +68,35 @@ struct Signature {
     return kKernel(call);
   }
 };
+
+// Each throws unless argument `index` of the op `name` holds only strided tensors.
+void require_strided(const char* name, size_t index, const at::Tensor& tensor);
+void require_strided(const char* name, size_t index, const std::optional<at::Tensor>& tensor);
+void require_strided(const char* name, size_t index, at::TensorList tensors);
+
+template <OpName kName, auto kFront>
+struct Front;
+
+template <OpName kName, class Result, class... Arguments, Result (*kFront)(Arguments...)>
+struct Front<kName, kFront> {
+  static Result checked(Arguments... arguments) {
+    size_t index = 0;
+    (check(index++, arguments), ...);
+    return kFront(arguments...);
+  }
+
+  template <class Argument>
+  static void check([[maybe_unused]] size_t index, [[maybe_unused]] const Argument& argument) {
+    if constexpr (requires { require_strided(kName.text, index, argument); })
+      require_strided(kName.text, index, argument);
+  }
+};
+
+// Registers a public op. The dispatcher lets None and sparse tensors through as any `Tensor`, so they stop here.
+template <OpName kName, auto kFront>
+void implement_front(torch::Library& library) {
+  library.impl(kName.text, TORCH_FN((Front<kName, kFront>::checked)));
+}
 
 inline void define(torch::Library& library, const std::string& schema) {
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});

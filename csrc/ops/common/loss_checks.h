@@ -1,8 +1,6 @@
 // Checks of the options that the losses share.
 #pragma once
 
-#include <cmath>
-
 #include "ops/common/checks.h"
 
 namespace torchweld {
@@ -13,8 +11,8 @@ inline void check_loss_options(const Checks& checks, std::string_view reduction,
               "reduction must be \"mean\", \"sum\" or \"none\", but got \"", reduction, "\"");
   checks.that(label_smoothing >= 0 && label_smoothing <= 1, "label_smoothing must be in [0, 1], but got ",
               label_smoothing);
-  checks.that(z_loss >= 0 && std::isfinite(z_loss), "z_loss must be finite and at least 0, but got ", z_loss);
-  checks.positive_or_none("softcap", softcap);
+  checks.at_least_zero("z_loss", z_loss);
+  checks.positive("softcap", softcap);
 }
 
 }  // namespace torchweld

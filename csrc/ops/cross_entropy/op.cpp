@@ -70,7 +70,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("cross_entropy", TORCH_FN(cross_entropy));
+  implement_front<"cross_entropy", cross_entropy>(library);
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {

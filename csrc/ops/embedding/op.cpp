@@ -40,7 +40,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
          "_embedding_bwd(Tensor grad_out, Tensor input, SymInt rows, int? padding_idx, str backend) -> Tensor");
 }
 
-TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { library.impl("embedding", TORCH_FN(embedding)); }
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { implement_front<"embedding", embedding>(library); }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {
   Forward::differentiate<Embedding>(library, "_embedding_fwd");

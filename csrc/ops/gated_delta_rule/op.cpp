@@ -57,7 +57,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("gated_delta_rule", TORCH_FN(gated_delta_rule));
+  implement_front<"gated_delta_rule", gated_delta_rule>(library);
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {

@@ -50,7 +50,7 @@ struct Call {
       checks.dtype("initial_state", *initial_state, wide_dtype(q));
       checks.shape("initial_state", *initial_state, state_shape(), "[sequences, value_heads, K, V]");
     }
-    checks.finite_or_none("scale", given_scale);
+    checks.finite("scale", given_scale);
     return checks;
   }
 

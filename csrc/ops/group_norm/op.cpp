@@ -44,7 +44,9 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
   define(library, "_group_norm_bwd(Tensor grad_out, Tensor statistics, " + call + ") -> (Tensor, Tensor, Tensor)");
 }
 
-TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { library.impl("group_norm", TORCH_FN(group_norm)); }
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
+  implement_front<"group_norm", group_norm>(library);
+}
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {
   Forward::differentiate<GroupNorm>(library, "_group_norm_fwd");

@@ -1,7 +1,6 @@
 // The arguments of group_norm, their checks, and the results that every backend fills.
 #pragma once
 
-#include <cmath>
 #include <numeric>
 #include <tuple>
 
@@ -34,7 +33,7 @@ struct Call {
                 " channels of input, but got ", num_groups);
     checks.parameter("weight", weight, {channels}, "[channels]");
     checks.parameter("bias", bias, {channels}, "[channels]");
-    checks.that(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, but got ", eps);
+    checks.at_least_zero("eps", eps);
     checks.that(!activation || activation == "silu" || activation == "gelu" || activation == "relu",
                 "activation must be None, \"silu\", \"gelu\" or \"relu\", but got \"", activation.value_or(""), "\"");
     return checks;

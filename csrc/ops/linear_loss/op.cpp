@@ -117,9 +117,9 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("linear_cross_entropy", TORCH_FN(linear_cross_entropy));
-  library.impl("linear_logprobs", TORCH_FN(linear_logprobs));
-  library.impl("linear_jsd", TORCH_FN(linear_jsd));
+  implement_front<"linear_cross_entropy", linear_cross_entropy>(library);
+  implement_front<"linear_logprobs", linear_logprobs>(library);
+  implement_front<"linear_jsd", linear_jsd>(library);
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {

@@ -63,8 +63,7 @@ Checks Call::check() const {
     checks.shape("temperature", *token_temperature, token_shape(), "target.shape");
   }
   check_loss_options(checks, reduction, label_smoothing, z_loss, softcap);
-  checks.that(temperature > 0 && std::isfinite(temperature), "temperature must be positive and finite, but got ",
-              temperature);
+  checks.positive("temperature", temperature);
   checks.that(memory_budget.value_or(1) > 0, "memory_budget must be a positive number of bytes, or None, but got ",
               memory_budget.value_or(1));
   return checks;

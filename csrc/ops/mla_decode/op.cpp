@@ -24,7 +24,9 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
          "_mla_decode_fwd(" + operands + "float scale, int head_dim_v, bool causal, str backend) -> (Tensor, Tensor)");
 }
 
-TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { library.impl("mla_decode", TORCH_FN(mla_decode)); }
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
+  implement_front<"mla_decode", mla_decode>(library);
+}
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) { forbid_derivative(library, "_mla_decode_fwd"); }
 

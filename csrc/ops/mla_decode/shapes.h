@@ -41,7 +41,7 @@ struct Call {
     checks.shape("cache_seqlens", cache_seqlens, {q.sym_size(0)}, "[batch]");
     checks.that(q.sym_size(3).sym_ge(head_dim_v) & c10::SymBool(head_dim_v > 0),
                 "head_dim_v must be from 1 to the head size of q, ", q.sym_size(3), ", but got ", head_dim_v);
-    checks.finite_or_none("scale", scale);
+    checks.finite("scale", scale);
   }
 
   Problem problem() const {

@@ -50,7 +50,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
   define(library, "_moe_bwd(Tensor grad_out, Tensor preactivation, " + call + ") -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
-TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { library.impl("moe", TORCH_FN(moe)); }
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { implement_front<"moe", moe>(library); }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {
   Forward::differentiate<Moe>(library, "_moe_fwd");

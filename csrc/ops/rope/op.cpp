@@ -43,7 +43,7 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
   define(library, "_rope_bwd(Tensor grad_out" + rest);
 }
 
-TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { library.impl("rope", TORCH_FN(rope)); }
+TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) { implement_front<"rope", rope>(library); }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {
   Turn::differentiate<Rope>(library, "_rope_fwd");

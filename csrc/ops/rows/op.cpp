@@ -91,10 +91,10 @@ TORCH_LIBRARY_FRAGMENT(torchweld, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeImplicitAutograd, library) {
-  library.impl("rms_norm", TORCH_FN(rms_norm));
-  library.impl("layer_norm", TORCH_FN(layer_norm));
-  library.impl("dyt", TORCH_FN(dyt));
-  library.impl("swiglu", TORCH_FN(swiglu));
+  implement_front<"rms_norm", rms_norm>(library);
+  implement_front<"layer_norm", layer_norm>(library);
+  implement_front<"dyt", dyt>(library);
+  implement_front<"swiglu", swiglu>(library);
 }
 
 TORCH_LIBRARY_IMPL(torchweld, Autograd, library) {

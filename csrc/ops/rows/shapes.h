@@ -3,7 +3,6 @@
 // in which rms_norm, layer_norm and dyt each have their own transform, and swiglu has none.
 #pragma once
 
-#include <cmath>
 #include <tuple>
 
 #include "ops/common/checks.h"
@@ -55,8 +54,8 @@ struct Call {
       checks.dtype("gate", *gate, input.scalar_type());
       checks.shape("gate", *gate, input.sym_sizes(), op == "swiglu" ? "up.shape" : "input.shape");
     }
-    checks.that(eps >= 0 && std::isfinite(eps), "eps must be finite and at least 0, but got ", eps);
-    checks.that(std::isfinite(weight_offset), "weight_offset must be finite, but got ", weight_offset);
+    checks.at_least_zero("eps", eps);
+    checks.finite("weight_offset", weight_offset);
     checks.that(gate_activation == "silu" || gate_activation == "sigmoid",
                 "gate_activation must be \"silu\" or \"sigmoid\", but got \"", gate_activation, "\"");
     return checks;
