@@ -112,6 +112,13 @@ def test_one_full_graph_serves_every_packing():
             torch.testing.assert_close(compiled(x, **options), layer(x, **options))
 
 
+def test_an_adapter_that_would_be_ignored_is_refused():
+    peft = pytest.importorskip("peft")
+    layer = peft.inject_adapter_in_model(peft.LoraConfig(r=24, target_modules=["conv1d"]), GatedDeltaNet(8, 1, 1, 8, 8))
+    with pytest.raises(TypeError, match="conv1d cannot take an adapter"):
+        layer(torch.ones(1, 5, 8))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="num_value_heads must be a multiple of num_key_heads, 2, but got 3"):
         GatedDeltaNet(8, 2, 3)

@@ -122,6 +122,18 @@ def test_cached_generation_equals_the_full_forward_pass(target, prompts):
         assert_close(out, expected[rows, positions])
 
 
+def test_decoding_keeps_an_adapter_of_the_up_projection():
+    peft = pytest.importorskip("peft")
+    layer, hidden, cos, sin, cache, table = layer_and_inputs(Maker(), 20)
+    before = layer(hidden, cos, sin)[:, 19:]
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False), layer)
+    expected = layer(hidden, cos, sin)[:, 19:]
+    assert rms(expected - before) > 0.05 * rms(before)
+    layer.prefill(hidden[:, :19], cos[:19], sin[:19], cache, table)
+    out = layer.decode(hidden[:, 19:], cos[19:], sin[19:], cache, table, torch.tensor([20, 20]))
+    assert rms(out - expected) <= 1e-5 * rms(expected)
+
+
 @pytest.mark.parametrize(
     ("lengths", "entry", "pattern"),
     [

@@ -97,6 +97,8 @@ class GatedDeltaNet(nn.Module):
         require_hidden_states("GatedDeltaNet", hidden_states, self.hidden_size)
         if initial_state is not None and (isinstance(initial_state, Tensor) or len(initial_state) != 2):
             raise TypeError("GatedDeltaNet: initial_state must be the pair of tensors that an earlier call returned")
+        if not isinstance(self.conv1d, nn.Conv1d):
+            raise TypeError("GatedDeltaNet: conv1d cannot take an adapter, since only its weight is read")
         conv_state, rule_state = initial_state or (None, None)
 
         qkv, conv_state = causal_conv1d(

@@ -174,12 +174,18 @@ class MultiLatentAttention(nn.Module):
         sequences = torch.arange(batch, device=latent.device)[:, None]
         _write_cache(kv_cache, block_table, batch, sequences, positions, torch.cat([latent, k_rope[:, :, 0]], 2))
 
-        up = self.kv_b_proj.weight.view(self.num_heads, -1, self.kv_lora_rank)
+        up = self._up_projection(latent).reshape(self.num_heads, -1, self.kv_lora_rank)
         to_keys, to_values = up.split([self.qk_nope_head_dim, self.v_head_dim], 1)
         q = torch.cat([torch.einsum("bthd,hdc->bthc", q_nope, to_keys), q_rope], 3)
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 if self.scale is None else self.scale
         mixed = mla_decode(q, kv_cache, block_table, cache_seqlens, scale=scale, head_dim_v=self.kv_lora_rank)
         return self.o_proj(torch.einsum("bthc,hdc->bthd", mixed, to_values).flatten(2))
+
+    def _up_projection(self, latent: Tensor) -> Tensor:
+        """As a matrix. The ``weight`` of a wrapped module would lack its adapter, so that one maps the identity."""
+        if type(self.kv_b_proj) is nn.Linear:
+            return self.kv_b_proj.weight
+        return self.kv_b_proj(torch.eye(self.kv_lora_rank, dtype=latent.dtype, device=latent.device)).T
 
     def _project(self, hidden_states: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Gives q_nope, q_rope, the latent and k_rope."""
