@@ -11,6 +11,14 @@ from torch import Tensor
 
 from torchweld.compat._common import AttentionCall, refuse
 
+__all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+]
+
 
 def flash_attn_func(
     q: Tensor,

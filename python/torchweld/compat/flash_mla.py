@@ -8,6 +8,8 @@ from torch import Tensor
 from torchweld._ops.mla_decode import mla_decode
 from torchweld.compat._common import refuse
 
+__all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
+
 
 class FlashMLASchedMeta:
     """Empty, since each call plans its own work on the device."""

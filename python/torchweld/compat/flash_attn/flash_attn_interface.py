@@ -11,6 +11,19 @@ from torch import Tensor
 
 from torchweld.compat._common import AttentionCall, refuse
 
+__all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "_flash_attn_varlen_backward",
+    "_flash_attn_varlen_forward",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+]
+
 
 def _flip_empty_rows(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse.isneginf(), torch.inf)

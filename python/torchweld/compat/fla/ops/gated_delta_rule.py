@@ -8,6 +8,8 @@ from torch import Tensor
 from torchweld._ops.gated_delta_rule import gated_delta_rule, log_decay
 from torchweld.compat._common import refuse
 
+__all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
+
 
 def chunk_gated_delta_rule(
     q: Tensor,

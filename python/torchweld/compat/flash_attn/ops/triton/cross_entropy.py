@@ -4,6 +4,8 @@ from torch import Tensor
 from torchweld._ops.cross_entropy import cross_entropy
 from torchweld.compat._common import refuse
 
+__all__ = ["cross_entropy_loss"]
+
 
 def cross_entropy_loss(
     logits: Tensor,
