@@ -11,7 +11,13 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the huge tensors and long repeats")
     parser.addoption("--install", action="store_true", help="also build the package in a clean environment")
+    parser.addoption("--draws", type=int, default=150, help="random calls of each op and backend under --full")
     parser.addoption("--op", action="append", help="run only the tests of this folder under csrc/ops")
+
+
+def pytest_generate_tests(metafunc):
+    if "further_seed" in metafunc.fixturenames:
+        metafunc.parametrize("further_seed", range(10, metafunc.config.getoption("draws")))
 
 
 def _parameter(item, name):

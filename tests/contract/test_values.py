@@ -60,10 +60,9 @@ def test_random_call(spec, target, seed):
 
 
 @pytest.mark.full
-@each_op_and_target(where=lambda spec, target: target.backend != "aten")
-@pytest.mark.parametrize("seed", range(10, 150))
-def test_more_random_calls(spec, target, seed):
-    check_draw(spec, target, seed)
+@each_op_and_target(choose=main_targets)
+def test_more_random_calls(spec, target, further_seed):
+    check_draw(spec, target, further_seed)
 
 
 @each_op_and_target()
