@@ -86,13 +86,16 @@ def has_passed(entry: dict[str, Any], stage: Stage) -> bool:
 
 
 def print_status(record: dict[str, Any], digests: dict[str, str]) -> None:
+    kernels = source_digests("kernels")
     for op, digest in digests.items():
-        entry = record.get(op)
-        if not entry or entry["sources"] != digest:
-            print(f"{op}: these sources have not been checked on a GPU")
+        if not (entry := record.get(op)):
+            print(f"{op}: never checked on a GPU")
             continue
+        changed = (
+            "kernel sources" if entry["kernels"] != kernels[op] else "host code" if entry["sources"] != digest else ""
+        )
         stages = ", ".join(f"{name} {n['passed']}/{n['passed'] + n['failed']}" for name, n in entry["stages"].items())
-        print(f"{op}: on {entry['card']}, {stages}")
+        print(f"{op}: {f'OUT OF DATE, {changed} changed since; ' if changed else ''}on {entry['card']}, {stages}")
 
 
 def describe_machine(ops: list[str], digests: dict[str, str]) -> dict[str, str]:
@@ -123,9 +126,9 @@ def main() -> None:
         parser.error("--full needs compute-sanitizer on PATH")
 
     ops = options.ops or list(digests)
-    machine = describe_machine(ops, digests)
+    machine, kernels = describe_machine(ops, digests), source_digests("kernels")
     for op in ops:
-        identity = machine | {"sources": digests[op]}
+        identity = machine | {"sources": digests[op], "kernels": kernels[op]}
         if not identity.items() <= record.get(op, {}).items():
             record[op] = identity | {"stages": {}}
 

@@ -7,9 +7,10 @@ from pathlib import Path
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
 
 
-def source_digests() -> dict[str, str]:
-    ops = sorted(folder.name for folder in (CSRC / "ops").iterdir() if folder.name != "common")
-    return {op: _digest(op) for op in ops}
+def source_digests(folder: str = "") -> dict[str, str]:
+    """With `folder`, of only the sources under it."""
+    ops = sorted(path.name for path in (CSRC / "ops").iterdir() if path.name != "common")
+    return {op: _digest({path for path in _sources(op) if path.is_relative_to(CSRC / folder)}) for op in ops}
 
 
 def _sources(op: str) -> set[Path]:
@@ -24,8 +25,8 @@ def _sources(op: str) -> set[Path]:
     return found
 
 
-def _digest(op: str) -> str:
+def _digest(paths: set[Path]) -> str:
     digest = hashlib.sha256()
-    for path in sorted(_sources(op)):
+    for path in sorted(paths):
         digest.update(path.relative_to(CSRC).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]
