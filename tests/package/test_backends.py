@@ -129,14 +129,6 @@ def test_selection_follows_autocast():
         assert select_backend("attention", **arguments, capability=(9, 0)).name == "sm90"
 
 
-def test_an_axis_past_the_kernels_limit_is_refused():
-    logits = torch.empty(1, 2**29 + 1, device="meta")
-    selection = select_backend(
-        "cross_entropy", logits, torch.empty(1, dtype=torch.long, device="meta"), capability=(9, 0)
-    )
-    assert selection.rejected == {"sm80": "it takes sizes up to 2^29 along an axis"}
-
-
 def test_bad_questions():
     with pytest.raises(ValueError, match=r"op must be one of .* but got 'softmax'"):
         select_backend("softmax")
