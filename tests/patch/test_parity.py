@@ -93,6 +93,30 @@ def test_generation(family, padding, options):
     assert_close(torch.stack(actual.logits[1:]), torch.stack(expected.logits[1:]))
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3", "qwen3_next", "qwen3_5_text"])
+def test_assisted_generation_rolls_the_cache_back(family):
+    stock, patched = (model.eval() for model in stock_and_patched(family))
+    ids = token_ids(1, 12).remainder(4).add(1).repeat(1, 2)
+    options = {"max_new_tokens": 8, "prompt_lookup_num_tokens": 3, "prefix_allowed_tokens_fn": lambda *_: [1, 2, 3, 4]}
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    try:
+        expected = stock.generate(ids, **options)
+    except ValueError as refusal:
+        assert "stateful" in str(refusal)
+        pytest.skip("this transformers cannot assist a recurrent model")
+    assert_close(torch.stack(patched.generate(ids, **options).logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_next", "qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("configured", [False, True])
+@pytest.mark.parametrize("asked", [{}, {"output_router_logits": False}, {"output_router_logits": True}], ids=str)
+def test_the_routers_loss_counts_where_it_does_in_stock(family, configured, asked):
+    models, ids = stock_and_patched(family), token_ids(2, 9)
+    for model in models:
+        model.config.get_text_config().output_router_logits = configured
+    assert assert_same_step(*models, input_ids=ids, labels=ids, **asked).logits is None
+
+
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5_moe"])
 def test_images(family):
     ids, grid = token_ids(1, 40), torch.tensor([[1, 8, 6], [1, 4, 4]])

@@ -136,6 +136,16 @@ def test_code_that_others_have_replaced_in_transformers_is_left(monkeypatch, rep
     assert torchweld.patch(model).skipped[f"model.{left}"] == UNKNOWN
 
 
+def test_code_that_a_later_release_has_changed_is_left_with_a_warning(monkeypatch):
+    """Even in the very class that a rule was written for."""
+    kind = type(build("llama").model.layers[0].self_attn)
+    monkeypatch.setattr(kind, "forward", transformers.models.qwen3.modeling_qwen3.Qwen3MLP.__init__)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.99.0")
+    with pytest.warns(UserWarning, match=r"knows the code of transformers 5\.17\.0 to .*, and this is 5\.99\.0"):
+        report = torchweld.patch(build("llama"))
+    assert report.skipped["model.layers.0.self_attn"] == UNKNOWN and "model.norm" in report.switched
+
+
 def test_sequence_parallel_flash_attention_is_not_bypassed(monkeypatch):
     model = build("llama")
     model.config._attn_implementation = "flash_attention_2"
@@ -210,7 +220,7 @@ def test_bad_arguments():
         torchweld.patch("gpt2")
     (_, model), ids = stock_and_patched("llama"), token_ids(1, 4)
     packed = {"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 2, 4])}
-    with pytest.raises(ValueError, match=r"cu_seq_lens_q .* cannot go with past_key_values"):
+    with pytest.raises(ValueError, match=r"cu_seq_lens_q .* cannot go with a cache"):
         model(**packed, past_key_values=transformers.DynamicCache())
     with pytest.raises(RuntimeError, match="attention_mask may pad only on the right"):
         model(**packed, attention_mask=torch.tensor([[0, 1, 1, 1]]))

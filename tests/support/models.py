@@ -105,7 +105,11 @@ def build(family, **changes):
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family]) | changes)
     has_tower = "vision_config" in FAMILIES[family]
     auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    model = auto.from_config(config, attn_implementation="eager" if family == "gemma2" else "sdpa")
+    return perturb(auto.from_config(config, attn_implementation="eager" if family == "gemma2" else "sdpa"))
+
+
+def perturb(model):
+    """Initial norm weights and biases would hide a missing term."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):

@@ -11,7 +11,7 @@ from torchweld._ops.rope import rope
 from torchweld._patch import decoder
 from torchweld._patch.layers import beside
 from torchweld._patch.layout import Layout
-from torchweld._patch.rule import Rule, in_transformers, rule_of
+from torchweld._patch.rule import Rule, cache_in, in_transformers, rule_of
 
 
 def _rotate(x: Tensor, tables: Sequence[Tensor], interleaved: bool = False) -> Tensor:
@@ -26,9 +26,9 @@ def _single_angles(tables: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _through_cache(layer: Any, call: dict[str, Any], first: Tensor, second: Tensor) -> Sequence[Tensor]:
-    if call.get("past_key_values") is None:
+    if (cache := cache_in(call)) is None:
         return first, second
-    cached = call["past_key_values"].update(first.transpose(1, 2), second.transpose(1, 2), layer.layer_idx)
+    cached = cache.update(first.transpose(1, 2), second.transpose(1, 2), layer.layer_idx)
     return [tensor.transpose(1, 2) for tensor in cached]
 
 
@@ -106,7 +106,7 @@ def _deepseek_v3(layer: Any, x: Tensor, call: dict[str, Any]) -> Tensor:
     def rotate(heads: Tensor) -> Tensor:
         turned = _rotate(heads, tables, interleaved)
         # The stock code, which may serve a later call, caches the even features before the odd ones.
-        return _heads(turned, 2).mT.flatten(3) if interleaved and call.get("past_key_values") is not None else turned
+        return _heads(turned, 2).mT.flatten(3) if interleaved and cache_in(call) is not None else turned
 
     return _latent(layer, x, call, rotate)
 

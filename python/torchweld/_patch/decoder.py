@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchweld._patch.layout import Layout, document_bounds, padded_layout
-from torchweld._patch.rule import Rule, by_name, in_transformers, parameter_names
+from torchweld._patch.rule import Rule, by_name, cache_in, in_transformers, parameter_names
 
 _PLAIN_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{number}" for number in (2, 3, 4)))
 
@@ -38,7 +38,7 @@ def _foreign_attention(decoder: Any, ancestors: Sequence[nn.Module] = ()) -> str
 
 
 def _find_layout(decoder: Any, windows: tuple[int | None, ...], call: dict[str, Any]) -> Layout | None:
-    mask, cache, bounds = call.get("attention_mask"), call.get("past_key_values"), call.get("cu_seq_lens_q")
+    mask, cache, bounds = call.get("attention_mask"), cache_in(call), call.get("cu_seq_lens_q")
     tokens = call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"][..., 0]
     if (
         tokens is None
@@ -53,7 +53,7 @@ def _find_layout(decoder: Any, windows: tuple[int | None, ...], call: dict[str, 
         return None
     if bounds is not None:
         if cache is not None:
-            raise ValueError("cu_seq_lens_q packs several documents in a row, so it cannot go with past_key_values")
+            raise ValueError("cu_seq_lens_q packs several documents in a row, so it cannot go with a cache")
         if mask is not None:
             torch._assert_async(
                 mask.bool().int().diff().le(0).all(), "with cu_seq_lens_q, attention_mask may pad only on the right"
@@ -107,7 +107,7 @@ def _rule(forward: Callable[..., Any], **exemplars: str) -> Rule:
 
 
 RULES = [
-    _rule(_without_windows, llama="LlamaModel", gpt2="GPT2Model"),
+    _rule(_without_windows, llama="LlamaModel", deepseek_v3="DeepseekV3Model", gpt2="GPT2Model"),
     _rule(_with_one_window, mistral="MistralModel", qwen3_moe="Qwen3MoeModel"),
     _rule(
         _with_layer_types,

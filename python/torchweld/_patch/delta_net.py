@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchweld._ops.causal_conv1d import causal_conv1d
 from torchweld._ops.gated_delta_rule import gated_delta_rule, log_decay
 from torchweld._patch.layers import beside, is_silu, wide_dtype
-from torchweld._patch.rule import Rule, in_transformers
+from torchweld._patch.rule import Rule, by_name, cache_in, in_transformers, parameter_names
 
 Projections = tuple[list[Tensor], Tensor, Tensor, Tensor]
 """q, k and v, as one tensor or three; the gate; b; a."""
@@ -46,15 +46,18 @@ def _convolve(layer: Any, parts: list[Tensor], cache: Any, bounds: Tensor | None
     return out.split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
 
 
-def _forward(
-    self: Any, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **call: Any
-) -> Tensor:
-    layout, x, cache = call.get("torchweld_layout"), hidden_states, cache_params
+def _forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    call = by_name(self, (hidden_states, *args), kwargs)
+    layout, attention_mask = call.pop("torchweld_layout", None), call.get("attention_mask")
+    x, cache = hidden_states, cache_in(call)
     bounds, real = (
         (call.get("cu_seq_lens_q"), attention_mask) if layout is None else (layout.cu_seqlens, layout.real_tokens)
     )
+    real = None if real is None else real[:, -x.shape[1] :]
+    if cache is not None and getattr(cache.layers[self.layer_idx], "record_past", False):
+        return self._stock_forward(**call | {"attention_mask": real})  # assisted generation needs each token's state
     if real is not None:
-        x = x * real[:, -x.shape[1] :, None].to(x.dtype)
+        x = x * real[:, :, None].to(x.dtype)
     if bounds is not None:
         x, cache = x.reshape(1, -1, x.shape[2]), None
     state = None
@@ -86,6 +89,12 @@ def _find_obstacle(layer: Any, ancestors: Sequence[nn.Module]) -> str | None:
 
 
 RULES = [
-    Rule(in_transformers(qwen3_5="Qwen3_5GatedDeltaNet"), _forward, _find_obstacle, variant=_project_apart),
-    Rule(in_transformers(qwen3_next="Qwen3NextGatedDeltaNet"), _forward, _find_obstacle, variant=_project_by_key_head),
+    Rule(in_transformers(qwen3_5="Qwen3_5GatedDeltaNet"), _forward, _find_obstacle, parameter_names, _project_apart),
+    Rule(
+        in_transformers(qwen3_next="Qwen3NextGatedDeltaNet"),
+        _forward,
+        _find_obstacle,
+        parameter_names,
+        _project_by_key_head,
+    ),
 ]

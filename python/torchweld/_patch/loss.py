@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchweld._ops.linear_loss import linear_cross_entropy
-from torchweld._patch.rule import Rule, by_name, in_transformers, parameter_names, rule_of
+from torchweld._patch.rule import Rule, by_name, cache_in, in_transformers, parameter_names, rule_of
 
 
 # The loss is computed inside the head's own call, since only there does FSDP hold its whole weight.
@@ -63,15 +63,16 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._stock_forward(**call)
     labels = call.pop("labels")
     call.pop("logits_to_keep", None)
-    if call.get("use_cache") is None and call.get("past_key_values") is None:
+    if call.get("use_cache") is None and cache_in(call) is None:
         call["use_cache"] = False
     if "output_router_logits" in self._parameter_names and call.get("output_router_logits") is None:
-        call["output_router_logits"] = getattr(self.config, "output_router_logits", False)
+        call["output_router_logits"] = getattr(self.config.get_text_config(), "output_router_logits", False)
 
     outputs = self.base_model(**call)
     results: dict[str, Any] = {name: getattr(outputs, name, None) for name in self._output_names}
     results["loss"] = _token_loss(self, outputs.last_hidden_state, labels, call)
-    if self._balancing_loss and call.get("output_router_logits"):
+    is_asked_for = call.get("output_router_logits") or not self._reads_router_flag
+    if self._balancing_loss and is_asked_for and outputs.router_logits is not None:
         routing = self if hasattr(self, "num_experts") else self.config.text_config
         results["aux_loss"] = self._balancing_loss(
             outputs.router_logits, routing.num_experts, routing.num_experts_per_tok, call.get("attention_mask")
@@ -90,6 +91,8 @@ def _attributes(stock: Any) -> dict[str, Any]:
         "_output_type": output_type,
         "_output_names": tuple(field.name for field in fields(output_type)),
         "_caps_logits": "final_logit_softcapping" in named,
+        # Before transformers 5.27 the flag decides on the router's loss, and from then on the presence of its logits.
+        "_reads_router_flag": "output_router_logits" in (*forward.__code__.co_varnames, *forward.__code__.co_consts),
         "_balancing_loss": staticmethod(named["load_balancing_loss_func"])
         if "load_balancing_loss_func" in named
         else None,
@@ -106,6 +109,7 @@ RULES = [
     Rule(
         in_transformers(
             llama="LlamaForCausalLM",
+            deepseek_v3="DeepseekV3ForCausalLM",
             gemma2="Gemma2ForCausalLM",
             gpt2="GPT2LMHeadModel",
             qwen3_moe="Qwen3MoeForCausalLM",

@@ -3,8 +3,10 @@
 import functools
 import importlib
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -12,13 +14,17 @@ from torch import nn
 
 from torchweld._patch.likeness import fingerprint
 
+TESTED_FILE = Path(__file__).with_name("tested.json")
+TESTED: dict[str, dict[str, list[str]]] = json.loads(TESTED_FILE.read_text())
+"""The `releases` of each library that passed the tests, and the `code` of each exemplar in them, as fingerprints."""
+
 Obstacle = Callable[[Any, Sequence[nn.Module]], str | None]
 
 
 @dataclass(frozen=True)
 class Rule:
     exemplars: tuple[str, ...]
-    """Classes, by their import paths. The rule takes every class that runs the same code as one of them."""
+    """Classes, by their import paths. The rule takes every class whose code is a tested version of theirs."""
     forward: Callable[..., Any]
     """It can reach the replaced one as ``self._stock_forward``."""
     obstacle: Obstacle | None = None
@@ -29,8 +35,7 @@ class Rule:
     """The part in which rules that share a ``forward`` differ. It becomes the method ``_variant``."""
 
     def takes(self, kind: type) -> bool:
-        code = fingerprint(kind)
-        return code is not None and any(code == fingerprint(exemplar) for exemplar in _classes_at(self.exemplars))
+        return any(fingerprint(kind) in _tested_code(exemplar) for exemplar in self.exemplars)
 
 
 def in_transformers(**classes_by_model: str) -> tuple[str, ...]:
@@ -38,15 +43,16 @@ def in_transformers(**classes_by_model: str) -> tuple[str, ...]:
     return tuple(f"transformers.models.{model}.modeling_{model}.{name}" for model, name in classes_by_model.items())
 
 
-def _classes_at(paths: tuple[str, ...]) -> list[type]:
-    """Those that the installed version has."""
-    classes = []
-    for file, _, name in (path.rpartition(".") for path in paths):
-        try:
-            classes.append(getattr(importlib.import_module(file), name))
-        except (ImportError, AttributeError):
-            continue
-    return classes
+def class_at(path: str) -> type:
+    file, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(file), name)
+
+
+def _tested_code(exemplar: str) -> list[str]:
+    if not exemplar.startswith("torch."):
+        return TESTED["code"].get(exemplar, [])
+    code = fingerprint(class_at(exemplar))  # what PyTorch's own layers compute does not change
+    return [code] if code else []
 
 
 def rule_of(module: nn.Module) -> Rule | None:
@@ -83,6 +89,14 @@ def _under_signature(function: Any, stock_forward: Callable[..., Any]) -> Any:
     twin: Any = FunctionType(function.__code__, function.__globals__, "forward")
     twin.__signature__ = inspect.signature(stock_forward)
     return twin
+
+
+def cache_in(call: dict[str, Any]) -> Any:
+    """transformers 5.24 gave it one name in place of two, and still accepts those."""
+    for name in ("cache", "past_key_values", "cache_params"):
+        if call.get(name) is not None:
+            return call[name]
+    return None
 
 
 def parameter_names(stock: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,9 +11,9 @@ from torch import nn
 
 from torchweld._patch import attention, decoder, delta_net, diffusion, layers, loss
 from torchweld._patch.likeness import fingerprint
-from torchweld._patch.rule import Rule, rule_of, switched_class
+from torchweld._patch.rule import TESTED, Rule, rule_of, switched_class
 
-_RULES_BY_LIBRARY = {
+RULES_BY_LIBRARY = {
     "torch": layers.TORCH_RULES,
     "transformers": [*layers.TRANSFORMERS_RULES, *decoder.RULES, *attention.RULES, *delta_net.RULES, *loss.RULES],
     "diffusers": diffusion.RULES,
@@ -59,12 +60,13 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> PatchReport:
     # Another library may have changed a class since the last call.
     fingerprint.cache_clear()
     _rule_for_class.cache_clear()
-    report = PatchReport()
+    report, untested = PatchReport(), set()
     for name, module, ancestors in _walk(model):
         rule = rule_of(module) or _find_rule(module, ancestors)
         if rule is None:
             if _is_expected(module):
                 report.skipped[name] = "torchweld does not know its code"
+                untested.update(_untested_release(module))
         elif rule in loss.RULES and not fuse_loss:
             _restore(module)
             report.skipped[name] = "fuse_loss is off"
@@ -75,6 +77,13 @@ def patch(model: nn.Module, *, fuse_loss: bool = True) -> PatchReport:
         else:
             module.__class__ = switched_class(_class_of(module), rule)
             report.switched.append(name)
+    for library, version in sorted(untested):
+        tested = TESTED["releases"][library]
+        warnings.warn(
+            f"patch: torchweld knows the code of {library} {tested[0]} to {tested[-1]}, and this is {version}. "
+            "Modules whose code differs were left as they are; the report names them.",
+            stacklevel=2,
+        )
     return report
 
 
@@ -120,6 +129,18 @@ def _is_expected(module: nn.Module) -> bool:
     return is_of_a_kind and not kind.__module__.startswith("torchweld")
 
 
+def _untested_release(module: nn.Module) -> list[tuple[str, str]]:
+    library = type(module).__module__.partition(".")[0]
+    if library not in TESTED["releases"]:
+        return []
+    version, tested = sys.modules[library].__version__, TESTED["releases"][library]
+    return [] if _numbers(tested[0]) <= _numbers(version) <= _numbers(tested[-1]) else [(library, version)]
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
 def _find_rule(module: nn.Module, ancestors: Sequence[nn.Module]) -> Rule | None:
     if ancestors and rule_of(ancestors[-1]) in loss.RULES and module is ancestors[-1].lm_head:
         return loss.HEAD_RULE
@@ -128,7 +149,7 @@ def _find_rule(module: nn.Module, ancestors: Sequence[nn.Module]) -> Rule | None
 
 @functools.cache
 def _rule_for_class(kind: type) -> Rule | None:
-    rules = (rule for library, rules in _RULES_BY_LIBRARY.items() if library in sys.modules for rule in rules)
+    rules = (rule for library, rules in RULES_BY_LIBRARY.items() if library in sys.modules for rule in rules)
     return next((rule for rule in rules if rule.takes(kind)), None)
 
 
