@@ -98,7 +98,7 @@ class Nvcc:
 def installed_nvccs() -> list[Nvcc]:
     """The machine's own toolkits come before NVIDIA's wheel."""
     home = os.environ.get("CUDA_HOME")
-    folders = [f"{home}/bin"] if home else [None, "/usr/local/cuda/bin"]
+    folders: list[str | None] = [f"{home}/bin"] if home else [None, "/usr/local/cuda/bin"]
     found = [(shutil.which("nvcc", path=folder), False) for folder in folders]
     for wheel in metadata.distributions(name="nvidia-cuda-nvcc"):
         found += [(os.path.abspath(file.locate()), True) for file in wheel.files or [] if file.name == "nvcc"]
