@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -89,12 +90,16 @@ def test_an_sdist_becomes_a_wheel_that_trains(tmp_path, source):
     with tarfile.open(sdist) as archive:
         shipped = {name.partition("/")[2] for name in archive.getnames()}
     assert {str(path.relative_to(source)) for path in source.glob("csrc/**/*")} <= shipped  # kernels are not built here
+    package = {str(path.relative_to(source / "python")) for path in source.glob("python/torchweld/**/*.*")}
     shutil.rmtree(source)
 
     output = Environment(tmp_path / "builder").pip("wheel", "--wheel-dir", tmp_path, sdist)
     assert 'building only the portable "aten" backend' in output
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert package <= set(archive.namelist())
     user = Environment(tmp_path / "user")
-    user.pip("install", *tmp_path.glob("*.whl"))
+    user.pip("install", wheel)
     user.assert_that_the_example_trains()
 
 
