@@ -46,20 +46,34 @@ def test_compile(family, given):
     assert assert_same_step(eager, compiled, input_ids=ids, labels=ids, **batch).logits is None
 
 
+LORA_TARGETS = {
+    "projections": ("deepseek_v3", {"target_modules": ["kv_b_proj", "embed_tokens"]}),
+    "head": ("deepseek_v3", {"target_modules": ["o_proj", "lm_head"]}),
+    "gate": ("llama", {"target_modules": ["gate_proj"]}),
+    "experts": (
+        "deepseek_v3",
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
+    "router": ("qwen3_moe", {"target_modules": [], "target_parameters": ["gate.weight"]}),
+    "all-linear": ("qwen3_next", {"target_modules": "all-linear"}),
+}
+
+
 @pytest.mark.parametrize("patched_first", [False, True])
-@pytest.mark.parametrize("targets", [["kv_b_proj", "gate_proj", "embed_tokens"], ["o_proj", "lm_head"]], ids="-".join)
-def test_lora(patched_first, targets):
+@pytest.mark.parametrize("adapted", LORA_TARGETS)
+def test_lora(patched_first, adapted):
     peft = pytest.importorskip("peft")
+    family, targets = LORA_TARGETS[adapted]
     models, ids = [], token_ids(2, 20)
     for is_patched in (False, True):
-        model = build("deepseek_v3", first_k_dense_replace=2)
+        model = build(family)
         if is_patched and patched_first:
             torchweld.patch(model)
-        models.append(peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)))
+        models.append(peft.get_peft_model(model, peft.LoraConfig(**targets, init_lora_weights=False)))
     if not patched_first:
         torchweld.patch(models[1])
     output = assert_same_step(*models, input_ids=ids, labels=ids)
-    assert (output.logits is None) == ("lm_head" not in targets)
+    assert (output.logits is None) == (adapted != "head")
 
 
 def test_trainer_with_gradient_accumulation(tmp_path):
