@@ -101,6 +101,17 @@ def test_a_frozen_head(target, kind, skip):
         check(spec, target, arguments, wanted=["hidden", "bias"])
 
 
+@pytest.mark.parametrize("kind", ["cross-entropy", "logprobs"])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 32), (3, 32), (20, 8)])
+def test_a_thin_product_over_a_large_vocabulary_is_accurate(kind, tokens, width):
+    spec, make_call = CALLS[kind]
+    arguments = make_call(Maker(), (tokens,), 150_000, width, ignored=0.0)
+    actual = evaluate(spec, spec.function, arguments)
+    in_float64 = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
+    truth = evaluate(spec, spec.reference, in_float64, upstream=actual.upstream)["dhidden"]
+    assert rms(actual["dhidden"] - truth) < 2e-6 * rms(truth)
+
+
 @on_main_targets()
 @each_budget
 def test_a_token_with_no_upstream_gradient_sends_none(target, budget):

@@ -43,6 +43,17 @@ void Products::multiply(Tensor result, const Tensor& left, const Tensor& right, 
   }
 }
 
+// For a thin result, a CPU's BLAS keeps one running sum, whose error grows tenfold over a vocabulary.
+void Products::multiply_long(const Tensor& sum, const Tensor& left, const Tensor& right, bool replace) const {
+  constexpr int64_t kTerms = 512;
+  const bool is_thin = sum.size(0) < 8 || sum.size(1) < 16;
+  if (!(sum.is_cpu() && is_thin && left.scalar_type() == at::kFloat)) return multiply(sum, left, right, replace);
+  if (replace) sum.zero_();
+  for_each_block(left.size(1), kTerms, [&](int64_t first, int64_t terms) {
+    sum.add_(left.narrow(1, first, terms).mm(right.narrow(0, first, terms)));
+  });
+}
+
 void Products::write_logits(const Tensor& logits, const Tensor& hidden, const Tensor& weight) const {
   for_aligned_part_and_rest(weight.size(0),
                             [&](Span part) { multiply(part.of(logits, 1), hidden, part.of(weight).t(), true); });
@@ -50,19 +61,19 @@ void Products::write_logits(const Tensor& logits, const Tensor& hidden, const Te
 
 void Products::add_for_hidden(const Tensor& sum, const Tensor& gradient, const Tensor& weight, bool first) const {
   for_aligned_part_and_rest(weight.size(0), [&](Span part) {
-    multiply(sum, part.of(gradient, 1), part.of(weight), first && part.first == 0);
+    multiply_long(sum, part.of(gradient, 1), part.of(weight), first && part.first == 0);
   });
 }
 
 void Products::add_for_weight(const Tensor& sum, const Tensor& gradient, const Tensor& hidden, bool first) const {
   for_aligned_part_and_rest(gradient.size(1),
-                            [&](Span part) { multiply(part.of(sum), part.of(gradient, 1).t(), hidden, first); });
+                            [&](Span part) { multiply_long(part.of(sum), part.of(gradient, 1).t(), hidden, first); });
 }
 
 void Products::add_for_bias(const Tensor& sum, const Tensor& gradient, const Tensor& token_weights, bool first) const {
   const Tensor row = token_weights.to(gradient.dtype()).unsqueeze(0);
-  for_aligned_part_and_rest(gradient.size(1),
-                            [&](Span part) { multiply(part.of(sum).unsqueeze(0), row, part.of(gradient, 1), first); });
+  for_aligned_part_and_rest(
+      gradient.size(1), [&](Span part) { multiply_long(part.of(sum).unsqueeze(0), row, part.of(gradient, 1), first); });
 }
 
 void Products::write_for_hidden(const Tensor& result, const Tensor& gradient, const Tensor& weight,

@@ -26,6 +26,7 @@ class Products {
 
  private:
   void multiply(Tensor result, const Tensor& left, const Tensor& right, bool replace) const;
+  void multiply_long(const Tensor& sum, const Tensor& left, const Tensor& right, bool replace) const;
 
   const TileWork& work_;
 };
