@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tests.registry.attention import SPEC
 from tests.support.accuracy import assert_accurate, rms
-from tests.support.running import evaluate, map_tensors
+from tests.support.running import evaluate, in_float64
 from tests.support.spec import Maker
 from torchweld import reference
 from torchweld.distributed import context_parallel_attention, context_parallel_mla, zigzag_gather, zigzag_shard
@@ -79,7 +79,7 @@ def on_whole_equals_sharded(group, device, dtype, comm, options):
     is_mla = "latent" in call
     plain, parallel = (plain_mla, context_parallel_mla) if is_mla else (reference.attention, context_parallel_attention)
     eager = evaluate(SPEC, plain, call)
-    wide = map_tensors(lambda x: x.double() if x.is_floating_point() else x, call)
+    wide = in_float64(call)
     truth = evaluate(SPEC, plain, wide, upstream=eager.upstream)
     shards, upstream = (along_tokens(zigzag_shard, group, call, x) for x in (call, eager.upstream))
     actual = evaluate(SPEC, parallel, shards | {"group": group, "comm": comm}, upstream=upstream)

@@ -7,7 +7,7 @@ import torch
 import torchweld
 from tests.registry.gated_delta_rule import SIZES, SPEC, call, with_resets
 from tests.support.accuracy import check, rms
-from tests.support.running import assert_same_bits, evaluate, map_tensors
+from tests.support.running import assert_same_bits, evaluate, in_float64, map_tensors
 from tests.support.spec import Maker, kernel_targets, on_targets
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -77,7 +77,7 @@ def test_a_sequence_does_not_depend_on_its_batch(target, sizes):
 
 def assert_within_limits(target, arguments, copies=1):
     """For calls too long to differentiate token by token. The chunked reference is tested against that above."""
-    wide = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
+    wide = in_float64(arguments)
     upstream = evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend}).upstream
     truth = evaluate(SPEC, chunked_reference, wide, upstream=upstream)
     batch, upstream = (map_tensors(lambda tensor: torch.cat([tensor] * copies), x) for x in (arguments, upstream))

@@ -10,7 +10,7 @@ import torchweld
 from tests.registry.linear_loss import EVERY_OPTION, JSD_SPEC, LOGPROBS_SPEC, SPEC, call, jsd_call
 from tests.support.accuracy import assert_accurate, check, rms
 from tests.support.layouts import LAYOUTS
-from tests.support.running import assert_same_bits, evaluate, map_tensors, with_leaves
+from tests.support.running import assert_same_bits, evaluate, in_float64, map_tensors, with_leaves
 from tests.support.spec import Maker, Target, case, kernel_targets, main_targets, on_targets, targets
 
 MIB = 2**20
@@ -107,8 +107,8 @@ def test_a_thin_product_over_a_large_vocabulary_is_accurate(kind, tokens, width)
     spec, make_call = CALLS[kind]
     arguments = make_call(Maker(), (tokens,), 150_000, width, ignored=0.0)
     actual = evaluate(spec, spec.function, arguments)
-    in_float64 = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
-    truth = evaluate(spec, spec.reference, in_float64, upstream=actual.upstream)["dhidden"]
+    widened = in_float64(arguments)
+    truth = evaluate(spec, spec.reference, widened, upstream=actual.upstream)["dhidden"]
     assert rms(actual["dhidden"] - truth) < 2e-6 * rms(truth)
 
 
@@ -158,10 +158,8 @@ def test_wide_logits(target, kind, budget):
     spec, make_call = CALLS[kind]
     arguments = make_call(target.maker(), (60,), 1003, deviation=30.0, memory_budget=budget)
     actual = evaluate(spec, spec.function, arguments | {"backend": target.backend})
-    in_float64 = map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments)
-    truth, eager = (
-        evaluate(spec, spec.reference, given, upstream=actual.upstream) for given in (in_float64, arguments)
-    )
+    widened = in_float64(arguments)
+    truth, eager = (evaluate(spec, spec.reference, given, upstream=actual.upstream) for given in (widened, arguments))
     for name, tensor in actual.items():
         assert_accurate(name, tensor, truth[name], eager[name], target.dtype, [math.inf] * 3)
 
@@ -250,7 +248,7 @@ def test_small_probabilities_survive_in_float16(target, loss_scale, budget):
     truth = evaluate(
         SPEC,
         SPEC.reference,
-        map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments),
+        in_float64(arguments),
         upstream=upstream,
     )["dweight"][:1500]
     assert rms(actual - truth) < 0.002 * rms(truth) + 2**-25

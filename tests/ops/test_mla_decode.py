@@ -4,7 +4,7 @@ import torch
 import torchweld
 from tests.registry.mla_decode import SPEC, call
 from tests.support.accuracy import check, rms
-from tests.support.running import map_tensors
+from tests.support.running import in_float64
 from tests.support.spec import Maker, Target, case, kernel_targets, on_targets
 from torchweld.compat import flash_mla
 
@@ -66,7 +66,7 @@ def test_error_does_not_grow_with_length(target):
     arguments["block_table"] = arguments["block_table"].repeat(1, 64)
     arguments["cache_seqlens"] *= 64
     out, lse = SPEC.function(**arguments, backend=target.backend)
-    truth = SPEC.reference(**map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments))
+    truth = SPEC.reference(**in_float64(arguments))
     assert rms(out - truth[0]) < 0.005 * rms(truth[0]) and rms(lse - truth[1]) < 0.001 * rms(truth[1])
 
 

@@ -6,7 +6,7 @@
 
 import torch
 
-from tests.support.running import evaluate, map_tensors
+from tests.support.running import evaluate, in_float64
 
 # Limits of rule 2 in bfloat16, float16 and float32.
 POINTWISE = (0.004, 0.0005, 1e-5)
@@ -53,8 +53,8 @@ def check(spec, target, arguments, *, cancels=(), reference_options=None, **how)
     actual = evaluate(spec, spec.function, arguments | {"backend": target.backend}, **how)
     arguments = arguments | (reference_options or {})
     how = {**how, "upstream": actual.upstream, "arrange_upstream": None}
-    in_float64 = map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
-    truth, eager = (evaluate(spec, spec.reference, given, **how) for given in (in_float64, arguments))
+    widened = in_float64(arguments)
+    truth, eager = (evaluate(spec, spec.reference, given, **how) for given in (widened, arguments))
     assert actual.keys() == truth.keys()
     failures = []
     for name, tensor in actual.items():

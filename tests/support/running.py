@@ -13,6 +13,10 @@ def map_tensors(function, arguments):
     return {name: function(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
 
 
+def in_float64(arguments):
+    return map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
+
+
 def tensor_names(arguments):
     return [name for name, value in arguments.items() if torch.is_tensor(value)]
 
