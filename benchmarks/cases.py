@@ -14,7 +14,14 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import torchweld
 from benchmarks import row_cases
 from benchmarks.harness import Case, Function, allow_fla_backward, compiled, random
-from benchmarks.inference import ATTENTION_SHAPES, attention_fp8, delta_rule_token, first_head_group, mla_decode
+from benchmarks.inference import (
+    ATTENTION_SHAPES,
+    attention_fp8,
+    delta_rule_token,
+    first_head_group,
+    flash_attention_3,
+    mla_decode,
+)
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from benchmarks.moe import moe
 from torchweld import reference
@@ -28,11 +35,6 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(backend):
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
     return (out if out.shape[-1] == value_dim else out[..., :value_dim]).transpose(1, 2)
-
-
-def _flash_attention_3(q: Tensor, k: Tensor, v: Tensor, deterministic: bool = False) -> Tensor:
-    interface = importlib.import_module("flash_attn_interface")
-    return interface.flash_attn_func(q, k, v, causal=True, deterministic=deterministic)
 
 
 def _randoms(*shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
@@ -52,8 +54,8 @@ def attention() -> Iterator[Case]:
                 "torchweld, sm80": partial(torchweld.attention, causal=True, backend="sm80"),
                 "cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
                 "FlashAttention-2": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
-                "FlashAttention-3": _flash_attention_3,
-                "FlashAttention-3, deterministic": partial(_flash_attention_3, deterministic=True),
+                "FlashAttention-3": flash_attention_3,
+                "FlashAttention-3, deterministic": partial(flash_attention_3, deterministic=True),
             },
             oracle=partial(reference.attention, causal=True),
             flops=(2 * pairs * (key_dim + value_dim), 2 * pairs * (4 * key_dim + 3 * value_dim)),

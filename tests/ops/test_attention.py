@@ -252,6 +252,18 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
 """
 
 
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("blends", [False, True])
+def test_a_part_accumulates_into_a_slice_of_the_sums(target, blends):
+    make = target.maker()
+    sums, part = make.normal(2, 90, 3, 64, dtype=torch.float32), make.normal(2, 70, 3, 64)
+    shares = make.uniform(2, 70, 3, dtype=torch.float32) if blends else None
+    expected = sums.clone()
+    expected[:, 10:80] += shares[..., None] * (part - sums[:, 10:80]) if blends else part
+    torch.ops.torchweld._accumulate_(sums[:, 10:80], part, shares)
+    torch.testing.assert_close(sums, expected)
+
+
 def test_the_portable_backend_holds_no_square_matrix():
     """One such matrix would take 1024 MiB."""
     assert int(subprocess.check_output([sys.executable, "-c", MEMORY_PROGRAM])) < 200
