@@ -46,6 +46,16 @@ def test_a_reset_forgets_the_past_and_has_no_gradient(target):
 
 
 @on_targets(SPEC)
+def test_within_one_chunk_the_gates_see_the_states_unrounded(target):
+    """With beta = 0 the state only decays, so each gate's gradient is the final state times its own."""
+    arguments = call(target.maker(), 40, heads=(1, 8), beta=0.0, backend=target.backend)
+    results = evaluate(SPEC, SPEC.function, arguments, used=["final_state"])
+    decay = arguments["g"].double().sum(1).exp()
+    expected = decay * (arguments["initial_state"].double() * results.upstream["final_state"]).sum((2, 3))
+    assert rms(results["dg"] - expected[:, None]) < 2e-4 * rms(expected)
+
+
+@on_targets(SPEC)
 def test_gates_may_be_16_bit_or_float32(target):
     target = dataclasses.replace(target, dtype=torch.bfloat16)
     arguments = call(target.maker(), 70)

@@ -95,6 +95,16 @@ def test_only_the_preactivation_is_saved_beside_the_inputs():
 
 
 @on_kernels
+def test_the_saved_preactivation_is_zero_where_nothing_was_routed(target):
+    arguments, _ = with_leaves(SPEC, call(target.maker(), 50))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        torchweld.moe(**arguments, backend=target.backend)
+    routed = int((arguments["expert_index"] < 5).sum())
+    assert saved[0].any(1).tolist() == [row < routed for row in range(50 * 2 + 1)]
+
+
+@on_kernels
 def test_frozen_experts_get_no_gradient_buffers(target):
     arguments = call(target.maker(), 8, 512, 256, experts=32)
     torch.cuda.reset_peak_memory_stats()
