@@ -78,6 +78,15 @@ def test_runs_longer_than_their_rings(target, channels):
 
 
 @on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize(("tokens", "channels"), [(400000, 7), (40000, 97), (9000, 1027)])
+@pytest.mark.parametrize("gap", [0, 3])
+def test_blocks_that_take_several_tiles(target, tokens, channels, gap):
+    make = target.maker()
+    arguments = call(make, tokens, channels, batch=3)
+    check(SPEC, target, arguments | {"x": F.pad(arguments["x"], (gap, 0), value=torch.nan)[..., gap:]})
+
+
+@on_targets(SPEC, choose=kernel_targets)
 def test_very_many_packed_sequences_equal_a_batch(target):
     dense = call(target.maker(), 2, channels=8, batch=70000)
     expected = evaluate(SPEC, SPEC.function, dense)

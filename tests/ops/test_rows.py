@@ -43,7 +43,17 @@ def at_size(spec, make, rows, width):
 @each_row_op
 @pytest.mark.parametrize(
     ("rows", "width"),
-    [(70001, 128), (170001, 37), (2003, 4096), (2003, 4099), (401, 24576), (203, 50257), (43, 140008)],
+    [
+        (3000001, 5),
+        (70001, 128),
+        (170001, 37),
+        (2003, 4096),
+        (2003, 4099),
+        (401, 24576),
+        (203, 50257),
+        (43, 140008),
+        (23, 400008),
+    ],
 )
 def test_blocks_that_take_many_turns(target, spec, rows, width):
     """The rings wrap round, and the parameters' gradients come from many partial sums."""
@@ -63,7 +73,7 @@ def test_a_row_does_not_depend_on_its_neighbours(target, width):
 
 @on_targets(SPEC, choose=main_targets)
 @each_row_op
-@pytest.mark.parametrize("width", [37, 96, 4099, 20000])
+@pytest.mark.parametrize("width", [3, 37, 96, 4099, 20000])
 def test_a_nan_stays_in_its_row(target, spec, width):
     arguments = at_size(spec, target.maker(), 9, width) | {"backend": target.backend}
     name = "up" if spec is SWIGLU_SPEC else "input"
@@ -86,7 +96,6 @@ def test_a_small_spread_far_from_zero(target, width):
 @on_targets(SPEC, every_dtype=True, choose=kernel_targets)
 @pytest.mark.parametrize("width", [37, 159])
 def test_short_rows_that_start_with_an_outlier(target, width):
-    """Tiles measure a row from its first element."""
     arguments = layer_call(target.maker(), (50, width))
     arguments["input"][:, 0] = 3000
     check(LAYER_SPEC, target, arguments)

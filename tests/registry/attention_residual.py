@@ -22,6 +22,7 @@ def draw(make):
 
 
 SHAPES = {
+    "width-7": (3, 300, 7),
     "width-8": (3, 300, 8),
     "width-97": (5, 2, 19, 97),
     "width-520": (4, 9, 520),

@@ -7,7 +7,7 @@ from tests.support.accuracy import POINTWISE
 from tests.support.spec import OpSpec
 
 
-def call(make, tokens, channels=40, width=4, batch=1, bounds=None, bias=True, state=True, wide=False, **options):
+def call(make, tokens, channels=136, width=4, batch=1, bounds=None, bias=True, state=True, wide=False, **options):
     dtype = make.wide if wide else make.dtype
     arguments = {
         "x": make.normal(batch, tokens, channels),
@@ -30,7 +30,7 @@ def typical(make, length):
 
 
 def sliced(make):
-    return call(make, 50, batch=2) | {"x": make.normal(2, 50, 104)[..., 16:56]}
+    return call(make, 50, batch=2) | {"x": make.normal(2, 50, 200)[..., 16:152]}
 
 
 def draw(make):
@@ -63,12 +63,13 @@ SPEC = OpSpec(
     tiny=partial(call, tokens=9, channels=3, bounds=[0, 1, 1, 7]),
     samples={
         **{f"length-{n}": partial(call, tokens=n, batch=3) for n in (1, 2, 3, 4, 15, 16, 17, 67)},
+        **{f"odd-length-{n}": partial(call, tokens=n, batch=3, channels=37) for n in (9, 67)},
         **{
             f"packed-width-{width}-channels-{channels}": partial(
                 call, tokens=150, channels=channels, width=width, bounds=RAGGED
             )
             for width in (1, 2, 3, 4)
-            for channels in (40, 13)
+            for channels in (136, 40, 13)
         },
         "plain": partial(call, tokens=67, batch=2, bias=False, state=False, activation=None, output_final_state=False),
         "packed-to-the-end": partial(call, tokens=130, bounds=RAGGED, state=False),
@@ -76,6 +77,7 @@ SPEC = OpSpec(
         "float32-parameters": partial(call, tokens=67, wide=True),
         "one-channel": partial(call, tokens=67, channels=1),
         "long-runs": partial(call, tokens=200, channels=8200, bounds=[0, 77, 200]),
+        "several-slices": partial(call, tokens=150, channels=601, bounds=RAGGED),
         "sliced": sliced,
         "no-sequences": partial(call, tokens=5, bounds=[0]),
         "no-batch": partial(call, tokens=5, batch=0),
@@ -91,7 +93,7 @@ SPEC = OpSpec(
         (lambda call: {"weight": call["weight"].T}, ValueError, r"weight must have shape \[channels, width\]"),
         (lambda call: {"weight": call["weight"][:, :0]}, ValueError, "weight must have a width of at least 1"),
         (lambda call: {"bias": call["bias"][1:]}, ValueError, "bias must have shape"),
-        (lambda call: {"initial_state": call["initial_state"][1:]}, ValueError, r"initial_state .* = \[4, 40, 3\]"),
+        (lambda call: {"initial_state": call["initial_state"][1:]}, ValueError, r"initial_state .* = \[4, 136, 3\]"),
         (lambda call: {"initial_state": call["initial_state"].half()}, TypeError, "initial_state must be float32"),
         (lambda call: {"cu_seqlens": call["cu_seqlens"][None]}, ValueError, "cu_seqlens must have 1 dimension"),
         (lambda call: {"cu_seqlens": call["cu_seqlens"][:0]}, ValueError, "cu_seqlens must start with 0"),

@@ -7,12 +7,15 @@ import torch
 from tests.support.accuracy import GATE_GRADIENT, POINTWISE
 from tests.support.spec import OpSpec
 
-# Between them these reach every size of team, aligned and not: a lane, part of a warp, several teams in a block, a
-# block, a cluster, and slices that meet in the workspace. In 16 bits, the short odd ones go in tiles.
+# Between them these reach every count of columns and every size of team, aligned and not: a lane, part of a warp,
+# several teams in a block, a block, a cluster, and blocks that meet in the grid.
 SHAPES = {
     "width-1": (300, 1),
+    "width-2": (500, 2),
     "width-3": (700, 3),
+    "width-7": (300, 7),
     "width-8": (300, 8),
+    "width-19": (90, 19),
     "heads": (2, 37, 3, 128),
     "width-97": (67, 97),
     "width-520": (9, 520),
@@ -24,11 +27,12 @@ SHAPES = {
     "width-16392": (3, 16392),
     "width-20001": (3, 20001),
     "width-131072": (3, 131072),
-    "width-140001": (2, 140001),
+    "width-270001": (2, 270001),
     "one-row": (200,),
     "no-rows": (0, 24),
     "no-width": (5, 0),
 }
+WIDER_THAN_THE_GRID = 910_001
 
 
 def parameters_for(make, shape, names, wide):
@@ -151,6 +155,7 @@ RMS_SPEC = OpSpec(
         "no-eps": partial(rms_call, shape=(9, 40), eps=0.0),
         "two-axes": partial(rms_call, shape=(3, 9, 40), axes=2),
         "sliced-heads": sliced_heads,
+        "in-workspace": partial(rms_call, shape=(2, WIDER_THAN_THE_GRID)),
         "outliers": partial(with_outliers, call=rms_call),
     },
     draw=draw_rms,
@@ -174,8 +179,9 @@ LAYER_SPEC = OpSpec(
         **in_each_shape(layer_call),
         "no-parameters": partial(layer_call, shape=(9, 40), parameters=[]),
         "float32-parameters": partial(layer_call, shape=(9, 40), wide=True, eps=0.0),
+        "in-workspace": partial(layer_call, shape=(2, WIDER_THAN_THE_GRID), shift=20.0),
         "shifted": partial(layer_call, shape=(9, 1000), shift=1000.0),
-        **{f"some-shifted-{width}": partial(with_some_rows_shifted, width=width) for width in (24, 520, 20001)},
+        **{f"some-shifted-{width}": partial(with_some_rows_shifted, width=width) for width in (24, 520, 20001, 200001)},
         "outliers": partial(with_outliers, call=layer_call),
     },
     draw=draw_layer,

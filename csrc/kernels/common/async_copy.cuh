@@ -9,20 +9,26 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+__device__ __forceinline__ T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Copies 16 bytes, or writes 16 zero bytes and reads nothing unless `valid`.
 __device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid ? 16 : 0)
                : "memory");
 }
 
-// Copies up to 16 bytes, and fills the rest with zeros.
-__device__ __forceinline__ void copy_bytes_async(uint32_t destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(min(max(bytes, 0), 16))
-               : "memory");
+__device__ __forceinline__ void copy_async_if(bool condition, uint32_t destination, const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(destination),
+      "l"(source), "r"(int{condition})
+      : "memory");
 }
 
-// The same for the end of a tensor, where compute-sanitizer would count all 16 bytes as read. `bytes` is even.
+// Copies up to 16 bytes, and fills the rest with zeros. This is for the end of a tensor, where compute-sanitizer would
+// count all of cp.async's 16 as read. `bytes` is even.
 __device__ __forceinline__ void copy_last_bytes(uint32_t destination, const void* source, int bytes) {
   if (bytes <= 0 || bytes >= 16) return copy_async(destination, source, bytes > 0);
   auto* words = static_cast<uint16_t*>(__cvta_shared_to_generic(destination));

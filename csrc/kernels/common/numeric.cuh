@@ -4,7 +4,9 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <array>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -66,6 +68,19 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// One instruction rounds two 16-bit numbers, at a higher rate than it rounds one.
+template <class T>
+__device__ __forceinline__ std::array<T, 2> round_pair(float first, float second) {
+  if constexpr (sizeof(T) == 4) {
+    return {first, second};
+  } else {
+    const uint32_t bits = pack_pair<T>(first, second);
+    std::array<T, 2> pair;
+    memcpy(&pair, &bits, sizeof(bits));
+    return pair;
+  }
 }
 
 // Four e4m3 numbers in one register. Whatever is too large becomes 448.

@@ -17,6 +17,13 @@ __device__ __forceinline__ int pinned(int value) {
   return value;
 }
 
+template <class T>
+__device__ __forceinline__ T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // A named barrier that warps may reach from different branches, which __syncthreads does not allow.
 template <int kBarrier, int kThreads>
 __device__ __forceinline__ void sync_across_branches() {

@@ -28,24 +28,11 @@ struct Vector {
   // To global memory. Given a plain assignment, the compiler sometimes emits four stores.
   __device__ __forceinline__ void store(T* address) const { __stwb(reinterpret_cast<uint4*>(address), bits); }
 
-  // Only the elements from `begin` to `end`, which may lie outside the vector.
-  __device__ __forceinline__ void store_part(T* address, int begin, int end) const {
-    if (begin <= 0 && end >= kSize) return store(address);
-    if (end <= 0) return;
-    const uint32_t wanted = ~0u << max(begin, 0) & ~(~0u << min(end, kSize));
-    T elements[kSize];
-    memcpy(elements, &bits, sizeof(bits));
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (wanted & 1u << i) address[i] = elements[i];
-    }
-  }
-
-  __device__ __forceinline__ void zero_first(int count) {
-    const int zeros = count * 8 * sizeof(T);
-    bits = {bits.x & __funnelshift_lc(0, ~0u, zeros), bits.y & __funnelshift_lc(0, ~0u, max(zeros - 32, 0)),
-            bits.z & __funnelshift_lc(0, ~0u, max(zeros - 64, 0)),
-            bits.w & __funnelshift_lc(0, ~0u, max(zeros - 96, 0))};
+  // Predicated: round an `if`, the compiler would branch past the packing too.
+  __device__ __forceinline__ void store_if(bool condition, T* address) const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+                 "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(int{condition})
+                 : "memory");
   }
 
   __device__ __forceinline__ Floats<kSize> unpack() const {

@@ -3,9 +3,8 @@
 namespace torchweld::group_norm {
 
 int largest_cluster() {
-  constexpr int kPortableClusterSize = 8;
   const auto kernel = fused_tiles<ForwardPass<bfloat16, Activation::kNone>, Layout::kPixelVectors>;
-  return has_hopper_code(reinterpret_cast<const void*>(kernel)) ? kPortableClusterSize : 1;
+  return has_hopper_code(reinterpret_cast<const void*>(kernel)) ? kPortableCluster : 1;
 }
 
 cudaError_t launch_forward(const Params& params, cudaStream_t stream) {

@@ -2,14 +2,15 @@
 //
 // fused_tiles                        2 passes over memory forward and 3 backward. A block of up to 512 threads holds
 //                                    its tile in up to 113 KB of shared memory; a cluster of up to 8 shares the sums.
+//                                    Blocks are persistent, and load the next tile while they write the last.
 // sum_tiles, join_tiles, map_tiles   3 and 5 passes, for groups too large for that.
 //
 // All threads have one role. No atomics are used.
 #pragma once
 
 #include "kernels/common/cluster.cuh"
-#include "kernels/common/launch.cuh"
 #include "kernels/common/reduce.cuh"
+#include "kernels/common/residency.cuh"
 #include "kernels/group_norm/column.cuh"
 
 namespace torchweld::group_norm {
@@ -25,19 +26,20 @@ constexpr int kMaxRegisters = kLayout == Layout::kPixelVectors ? 64
 struct SharedArrays {
   uint4* stash;
   Pair<float>* lane_sums;
-  Pair<double>*tile_sums, *shares;  // from here on, one for each channel of the tile
+  // From here on, one for each channel of the tile. Successive tiles alternate between two sets of sums and channels.
+  Pair<double>*tile_sums, *shares;
   Channel* channels;
   Terms* terms;
-  static_assert(2 * sizeof(Pair<double>) + sizeof(Channel) + sizeof(Terms) == kSharedBytesPerChannel);
+  static_assert(3 * sizeof(Pair<double>) + 2 * sizeof(Channel) + sizeof(Terms) == kSharedBytesPerChannel);
 
-  __device__ __forceinline__ explicit SharedArrays(const Plan& plan) {
+  __device__ __forceinline__ SharedArrays(const Plan& plan, int set) {
     extern __shared__ uint4 memory[];
     stash = memory;
     lane_sums = reinterpret_cast<Pair<float>*>(memory + plan.stash_bytes() / 16);
-    tile_sums = reinterpret_cast<Pair<double>*>(lane_sums + plan.lane_sum_bytes() / 8);
-    shares = tile_sums + plan.tile_channels;
-    channels = reinterpret_cast<Channel*>(shares + plan.tile_channels);
-    terms = reinterpret_cast<Terms*>(channels + plan.tile_channels);
+    shares = reinterpret_cast<Pair<double>*>(lane_sums + plan.lane_sum_bytes() / 8);
+    tile_sums = shares + (1 + set) * plan.tile_channels;
+    terms = reinterpret_cast<Terms*>(shares + 3 * plan.tile_channels);
+    channels = reinterpret_cast<Channel*>(terms + plan.tile_channels) + set * plan.tile_channels;
   }
 };
 
@@ -45,13 +47,11 @@ struct SharedArrays {
 template <class Pass, Layout kLayout, bool kKept>
 class TileWorker {
  public:
-  __device__ __forceinline__ TileWorker(const Params& params, uint32_t block)
+  __device__ __forceinline__ TileWorker(const Params& params, uint32_t block, int set = 0)
       : tile(params.sizes, params.plan, block),
-        shared(params.plan),
-        params_(params),
-        column_(params, tile, shared.stash) {
-    column_.start_loading();
-  }
+        shared(params.plan, set),
+        column(params, tile, shared.stash),
+        params_(&params) {}
 
   template <class Visit>
   __device__ __forceinline__ void for_each_channel(const Visit& visit) const {
@@ -60,19 +60,24 @@ class TileWorker {
   }
 
   __device__ __forceinline__ Channel describe(int channel) const {
-    return Pass::describe(params_, tile.sample, tile.channels.begin + channel, tile.pixels);
+    return Pass::describe(*params_, tile.sample, tile.channels.begin + channel, tile.pixels);
   }
 
-  // Calls `keep(channel, sums)` once for each channel.
+  __device__ __forceinline__ void share_descriptions() const {
+    for_each_channel([&](int channel) { shared.channels[channel] = describe(channel); });
+  }
+
+  // Calls `keep(channel, sums)` once for each channel. Their descriptions must be shared.
   template <class Keep>
   __device__ __forceinline__ void sum(const Keep& keep) const {
     constexpr bool kAlongPixels = kLayout == Layout::kPixelVectors;
-    const Plan& plan = params_.plan;
+    const Plan& plan = params_->plan;
     Terms terms[kChannels];
-    share_terms(terms, [&](int channel) { return Pass::summing_terms(shared.channels[channel] = describe(channel)); });
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) terms[i] = Pass::summing_terms(shared.channels[column.channel() + i]);
 
     Pair<float> sums[kChannels] = {};
-    column_.template for_each<true>([&]<int kSize>(int64_t, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
+    column.template for_each<true>([&]<int kSize>(int64_t, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i)
         sums[i % kChannels] = sums[i % kChannels] + Pass::summands(terms[i % kChannels], x[i], grad_out[i]);
@@ -97,37 +102,34 @@ class TileWorker {
     });
   }
 
+  // The block computes each channel's terms once.
   template <class TermsOf>
-  __device__ __forceinline__ void map(const TermsOf& terms_of) const {
+  __device__ __forceinline__ void map(const TermsOf& terms_of,
+                                      const Column<Pass, kLayout, kKept>* next = nullptr) const {
     using T = typename Pass::T;
+    for_each_channel([&](int channel) { shared.terms[channel] = terms_of(channel); });
+    __syncthreads();
     Terms terms[kChannels];
-    share_terms(terms, terms_of);
-    column_.template for_each<!kKept>(
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) terms[i] = shared.terms[column.channel() + i];
+    column.template for_each<!kKept>(
         [&]<int kSize>(int64_t offset, const Floats<kSize>& x, const Floats<kSize>& grad_out) {
           Floats<kSize> result;
 #pragma unroll
           for (int i = 0; i < kSize; ++i) result[i] = Pass::map(terms[i % kChannels], x[i], grad_out[i]);
-          Vector<T, kSize>::pack(result).store(static_cast<T*>(params_.result) + offset);
-        });
+          Vector<T, kSize>::pack(result).store(static_cast<T*>(params_->result) + offset);
+        },
+        next);
   }
 
-  const Tile tile;
-  const SharedArrays shared;
+  Tile tile;
+  SharedArrays shared;
+  Column<Pass, kLayout, kKept> column;
 
  private:
   static constexpr int kChannels = Column<Pass, kLayout, kKept>::kChannels;
 
-  // Has the block compute each channel's terms once, then hands this thread those of its column.
-  template <class TermsOf>
-  __device__ __forceinline__ void share_terms(Terms (&terms)[kChannels], const TermsOf& terms_of) const {
-    for_each_channel([&](int channel) { shared.terms[channel] = terms_of(channel); });
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) terms[i] = shared.terms[column_.channel() + i];
-  }
-
-  const Params& params_;
-  const Column<Pass, kLayout, kKept> column_;
+  const Params* params_;
 };
 
 __device__ __forceinline__ Pair<double> group_means(const Params& params, const Pair<double>& sums) {
@@ -135,42 +137,59 @@ __device__ __forceinline__ Pair<double> group_means(const Params& params, const 
 }
 
 template <class Pass, Layout kLayout>
-__global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) fused_tiles(const __grid_constant__ Params params) {
-  const TileWorker<Pass, kLayout, true> worker(params, blockIdx.x);
-  const Tile& tile = worker.tile;
-  const SharedArrays& shared = worker.shared;
+__global__ void __maxnreg__(96) fused_tiles(const __grid_constant__ Params params, uint32_t tiles) {
+  using Worker = TileWorker<Pass, kLayout, true>;
   const int splits = params.plan.splits, group_channels = params.sizes.group_channels();
-
-  worker.sum([&](int channel, const Pair<double>& sums) { shared.tile_sums[channel] = sums; });
-  if (splits > 1) {
-    arrive_at_cluster();
-    wait_for_cluster();
-  } else {
-    __syncthreads();
-  }
-  worker.for_each_channel([&](int channel) {
-    Pair<double> sums{};
-    stream<4>(
-        0, splits, 1, [&](int split) { return in_block(shared.tile_sums, split)[channel]; },
-        [&](int, const Pair<double>& of_split) { sums = sums + of_split; });
-    shared.shares[channel] = Pass::share_of_group(shared.channels[channel], sums);
-    if (tile.split == 0) Pass::keep_channel_sums(params, tile.sample, tile.channels.begin + channel, sums);
-  });
+  Worker worker(params, blockIdx.x);
+  worker.column.start_loading(0);
+  worker.share_descriptions();
+  worker.column.start_loading(1);
   __syncthreads();
-  if (splits > 1) arrive_at_cluster_relaxed();
 
-  worker.map([&](int channel) {
-    const int first = channel - channel % group_channels;
-    Pair<double> sums{};
-#pragma unroll 4
-    for (int member = 0; member < group_channels; ++member) sums = sums + shared.shares[first + member];
-    const auto group = Pass::finish_group(params, shared.channels[channel], group_means(params, sums));
-    const bool needed_by_backward = Pass::kInputs == 1;
-    if (needed_by_backward && tile.split == 0 && channel == first) {
-      Pass::stored_group(params, tile.sample, (tile.channels.begin + channel) / group_channels) = group;
+#pragma unroll 1
+  for (uint32_t following = blockIdx.x + gridDim.x, set = 1;; following += gridDim.x, set ^= 1) {
+    const Tile& tile = worker.tile;
+    const SharedArrays& shared = worker.shared;
+    const bool is_last = following >= tiles;
+    worker.sum([&](int channel, const Pair<double>& sums) { shared.tile_sums[channel] = sums; });
+    if (splits > 1) arrive_at_cluster();
+    Worker next(params, min(following, tiles - 1), set);
+    if (is_last) {
+      next.column.drop();
+      let_next_kernel_start();
+    } else {
+      next.share_descriptions();
     }
-    return Pass::mapping_terms(shared.channels[channel], group);
-  });
+    splits > 1 ? wait_for_cluster() : __syncthreads();
+
+    worker.for_each_channel([&](int channel) {
+      Pair<double> sums{};
+      stream<kPortableCluster>(
+          0, splits, 1, [&](int split) { return in_block(shared.tile_sums, split)[channel]; },
+          [&](int, const Pair<double>& of_split) { sums = sums + of_split; });
+      shared.shares[channel] = Pass::share_of_group(shared.channels[channel], sums);
+      if (tile.split == 0) Pass::keep_channel_sums(params, tile.sample, tile.channels.begin + channel, sums);
+    });
+    __syncthreads();
+    if (is_last && splits > 1) arrive_at_cluster_relaxed();
+
+    const auto terms_of = [&](int channel) {
+      const int first = params.plan.by_group_channels.quotient(channel) * group_channels;
+      Pair<double> sums{};
+#pragma unroll 5
+      for (int member = 0; member < group_channels; ++member) sums = sums + shared.shares[first + member];
+      const auto group = Pass::finish_group(params, shared.channels[channel], group_means(params, sums));
+      const bool needed_by_backward = Pass::kInputs == 1;
+      if (needed_by_backward && tile.split == 0 && channel == first) {
+        Pass::stored_group(params, tile.sample, params.plan.by_group_channels.quotient(tile.channels.begin + channel)) =
+            group;
+      }
+      return Pass::mapping_terms(shared.channels[channel], group);
+    };
+    worker.map(terms_of, &next.column);
+    if (is_last) break;
+    worker = next;
+  }
   if (splits > 1) wait_for_cluster();  // the others may still be reading this block's sums
 }
 
@@ -178,6 +197,10 @@ template <class Pass, Layout kLayout>
 __global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) sum_tiles(const __grid_constant__ Params params) {
   const TileWorker<Pass, kLayout, false> worker(params, blockIdx.x);
   const Tile& tile = worker.tile;
+  worker.column.start_loading();
+  worker.share_descriptions();
+  __syncthreads();
+  let_next_kernel_start();
   worker.sum([&](int channel, const Pair<double>& sums) {
     const int64_t row = tile.sample * params.sizes.channels + tile.channels.begin + channel;
     scratch<double>(params, 0)[row * params.plan.splits + tile.split] = sums;
@@ -192,6 +215,8 @@ __global__ void __launch_bounds__(kJoinThreads, 1) join_tiles(const __grid_const
   const int group = blockIdx.x % sizes.groups, splits = params.plan.splits, lane = threadIdx.x % team;
   const Range channels{group * sizes.group_channels(), (group + 1) * sizes.group_channels()};
 
+  let_next_kernel_start();
+  await_previous_kernel();
   Pair<double> shares{};
   Channel member;
   for (int first = channels.begin; first < channels.end; first += blockDim.x / team) {
@@ -217,8 +242,11 @@ template <class Pass, Layout kLayout>
 __global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) map_tiles(const __grid_constant__ Params params) {
   // Last tile first: what sum_tiles read last is still in L2.
   const TileWorker<Pass, kLayout, false> worker(params, gridDim.x - 1 - blockIdx.x);
+  worker.column.start_loading();
+  let_next_kernel_start();
+  await_previous_kernel();
   worker.map([&](int channel) {
-    const int group = (worker.tile.channels.begin + channel) / params.sizes.group_channels();
+    const int group = params.plan.by_group_channels.quotient(worker.tile.channels.begin + channel);
     return Pass::mapping_terms(worker.describe(channel), Pass::stored_group(params, worker.tile.sample, group));
   });
 }
@@ -226,15 +254,25 @@ __global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) map_tiles(const __gr
 template <class Pass, Layout kLayout>
 cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
   const Plan& plan = params.plan;
-  const Grid grid{plan.blocks(params.sizes), plan.threads, plan.shared_bytes(), plan.fused ? plan.splits : 1};
-  if (plan.fused) return launch(fused_tiles<Pass, kLayout>, grid, stream, params);
+  Grid grid{plan.blocks(params.sizes), plan.threads, plan.shared_bytes(), plan.fused ? plan.splits : 1};
+  if (plan.fused) {
+    const int64_t tiles = grid.blocks;
+    if (tiles > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
+    int resident = 0;
+    TORCHWELD_TRY(count_resident(reinterpret_cast<const void*>(fused_tiles<Pass, kLayout>), grid, resident));
+    grid.blocks = std::min(tiles, int64_t{resident} * plan.splits);
+    return launch(fused_tiles<Pass, kLayout>, grid, stream, params, tiles);
+  }
 
   const int team = static_cast<int>(std::bit_floor<unsigned>(std::min(plan.splits, kWarpSize)));
   const int join_threads = static_cast<int>(
       std::min<int64_t>(kJoinThreads, round_up(int64_t{team} * params.sizes.group_channels(), kWarpSize)));
   TORCHWELD_TRY(launch(sum_tiles<typename Pass::SummingPass, kLayout>, grid, stream, params));
-  TORCHWELD_TRY(launch(join_tiles<typename Pass::JoiningPass>, {params.sizes.batch * params.sizes.groups, join_threads},
-                       stream, params, team));
+  TORCHWELD_TRY(
+      launch(join_tiles<typename Pass::JoiningPass>,
+             {.blocks = params.sizes.batch * params.sizes.groups, .threads = join_threads, .starts_early = true},
+             stream, params, team));
+  grid.starts_early = true;
   return launch(map_tiles<Pass, kLayout>, grid, stream, params);
 }
 

@@ -73,7 +73,7 @@ struct ForwardPass {
     const float a = probe(1), b = probe(3), c = probe(5);
     return {.weight = load_or(params.weight, channel, 1),
             .bias = load_or(params.bias, channel, 0),
-            .origin = element(channel - channel % params.sizes.group_channels(), 0),
+            .origin = element(params.plan.by_group_channels.quotient(channel) * params.sizes.group_channels(), 0),
             .typical = fmaxf(fminf(a, b), fminf(fmaxf(a, b), c))};
   }
 
@@ -128,7 +128,7 @@ struct BackwardPass {
   __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel,
                                                      Range /*pixels*/) {
     return {load_or(params.weight, channel, 1), load_or(params.bias, channel, 0),
-            statistics_of(params, sample, channel / params.sizes.group_channels())};
+            statistics_of(params, sample, params.plan.by_group_channels.quotient(channel))};
   }
 
   __device__ __forceinline__ static Terms summing_terms(const Channel& channel) {

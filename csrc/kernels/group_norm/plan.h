@@ -32,8 +32,8 @@ constexpr int kMaxThreads = 512;
 constexpr int kMaxTileChannels = 512;
 constexpr int kRingVectors = 8;  // in flight for each thread, when a tile is streamed
 
-// Shared memory for each channel of a tile: two pairs of double sums, its description and its terms.
-constexpr int kSharedBytesPerChannel = 80;
+// Shared memory for each channel of a tile: three pairs of double sums, two descriptions and its terms.
+constexpr int kSharedBytesPerChannel = 124;
 
 struct Plan {
   Layout layout;
@@ -45,6 +45,7 @@ struct Plan {
   int tile_pixels, splits;
   int lanes, threads;
   int stash_vectors;  // for each thread, over all inputs
+  Divisor by_splits, by_channel_tiles, by_lanes, by_columns, by_group_channels;
 
   TORCHWELD_HOST_DEVICE int columns() const { return tile_channels / column_channels; }
   TORCHWELD_HOST_DEVICE int stash_bytes() const { return stash_vectors * threads * 16; }
@@ -84,6 +85,11 @@ inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int threa
   // The lanes of a channel are neighbours there, and add their sums by shuffles.
   if (plan.layout == Layout::kPixelVectors) plan.lanes = static_cast<int>(std::bit_floor(unsigned(plan.lanes)));
   plan.threads = round_up(plan.columns() * plan.lanes, 32);
+  plan.by_splits = Divisor::of(plan.splits);
+  plan.by_channel_tiles = Divisor::of(plan.channel_tiles);
+  plan.by_lanes = Divisor::of(plan.lanes);
+  plan.by_columns = Divisor::of(plan.columns());
+  plan.by_group_channels = Divisor::of(sizes.group_channels());
   return plan;
 }
 
@@ -114,7 +120,9 @@ inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware&
   const int most_bytes = std::min(113 * 1024, hardware.shared_bytes);
   if (bytes > int64_t{splits} * most_bytes) return std::nullopt;
 
-  Plan plan = arrange(sizes, tile_channels, splits, kThreads);
+  // Four blocks of half the size hide the barriers of short tiles better.
+  const bool is_short = !sizes.channels_last && 2 * bytes <= splits * kGoodTileBytes;
+  Plan plan = arrange(sizes, tile_channels, splits, is_short ? kThreads / 2 : kThreads);
   plan.fused = true;
   if (plan.layout != Layout::kChannelScalars) {
     const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
@@ -183,11 +191,13 @@ struct Tile {
   int split;
   Range channels, pixels;
 
-  TORCHWELD_HOST_DEVICE Tile(const Sizes& sizes, const Plan& plan, uint32_t block)
-      : sample(block / plan.splits / plan.channel_tiles),
-        split(static_cast<int>(block % plan.splits)),
-        channels(part(static_cast<int>(block / plan.splits % plan.channel_tiles), plan.tile_channels, sizes.channels)),
-        pixels(part(split, plan.tile_pixels, sizes.pixels)) {}
+  TORCHWELD_HOST_DEVICE Tile(const Sizes& sizes, const Plan& plan, uint32_t block) {
+    const uint32_t unit = plan.by_splits.quotient(block), entry = plan.by_channel_tiles.quotient(unit);
+    sample = entry;
+    split = static_cast<int>(block - unit * plan.splits);
+    channels = part(static_cast<int>(unit - entry * plan.channel_tiles), plan.tile_channels, sizes.channels);
+    pixels = part(split, plan.tile_pixels, sizes.pixels);
+  }
 
  private:
   TORCHWELD_HOST_DEVICE static Range part(int index, int size, int whole) {
