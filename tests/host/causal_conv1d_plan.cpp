@@ -26,16 +26,16 @@ void check_layout(const PanelLayout& layout, int row_bytes, int stride_bytes) {
 
 void check_panels(int tokens, int channels, int element_bytes, int gap, bool backward, int shared_bytes) {
   Plan plan = shape_panels(channels, backward);
-  const int row_bytes = plan.team * element_bytes, stride_bytes = (channels + gap) * element_bytes,
-            panels = 2 + backward;
+  const int row_bytes = plan.team * element_bytes, stride_bytes = (channels + gap) * element_bytes;
+  const int inputs = 1 + backward;
   const PanelLayout layout = PanelLayout::of(row_bytes, stride_bytes, plan.slices == 1);
   check_layout(layout, row_bytes, stride_bytes);
-  fit_panels(plan, tokens, panels * layout.pitch, backward, kMultiprocessors, shared_bytes);
+  fit_panels(plan, tokens, inputs * layout.pitch, layout.pitch, backward, kMultiprocessors, shared_bytes);
   check(plan.slices == ceil_div(channels, plan.team), "the slices just cover the channels");
   check(plan.panel_threads() <= largest_panel_block(backward), "a block fits its registers");
   check(layout.row_vectors % 2 == 0 && layout.row_vectors <= plan.panel_threads(),
         "a block moves whole sectors and rows");
-  check(panels * layout.bytes(plan.tile_tokens()) <= shared_bytes, "the panels fit the GPU");
+  check((plan.stages * inputs + 1) * layout.bytes(plan.tile_tokens()) <= shared_bytes, "the panels fit the GPU");
   check(plan.run_tokens > 0 && plan.grid_teams > 0 && plan.grid_teams % plan.teams == 0, "the grid is whole blocks");
   check((plan.grid_teams - plan.teams) * plan.run_tokens < tokens, "each block has a tile");
 }

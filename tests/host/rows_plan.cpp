@@ -16,7 +16,9 @@ constexpr Gpu kGpus[] = {{132, 16, 227 * 1024}, {132, 8, 227 * 1024}, {84, 1, 99
 
 void check_limits(const Variant& variant, const RowPlan& plan, int width, const Gpu& gpu) {
   const int slice_width = plan.team * plan.dealing.columns, sums = sums_of(variant.formula, variant.backward);
-  check(plan.threads() % 32 == 0 && plan.threads() <= variant.resident_threads(), "blocks are whole warps that fit");
+  const int most_threads =
+      plan.meeting == Meeting::kCluster ? variant.threads_in_cluster() : variant.resident_threads();
+  check(plan.threads() % 32 == 0 && plan.threads() <= most_threads, "blocks are whole warps that fit");
   check(plan.team % 32 == 0 || 32 % plan.team == 0, "a team is whole warps, or divides one");
   check(variant.depth() > 0 && plan.shared_bytes(variant.ring_bytes_per_thread()) <= gpu.shared_bytes,
         "the ring fits the GPU");

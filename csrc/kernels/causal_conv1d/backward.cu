@@ -4,7 +4,7 @@
 //          and carries the unfinished gradients of three earlier inputs. Those start as the final state's gradient and
 //          end as the initial state's. Each team leaves partial sums for the filter, which a second kernel adds in
 //          order.
-// Memory:  48 KB a block, for each thread's next 12 inputs and upstream gradients; or three tiles.
+// Memory:  48 KB a block, for each thread's next 12 inputs and upstream gradients; or three to five tiles.
 #include "kernels/causal_conv1d/run.cuh"
 #include "kernels/common/column_sums.h"
 

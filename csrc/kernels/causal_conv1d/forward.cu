@@ -3,7 +3,7 @@
 // Tiling:  a thread takes 16 bytes' worth of channels along a run of tokens, with their filter and the last three
 //          inputs in registers. Warps share nothing, so there is no barrier. Where tokens are narrow or not aligned,
 //          it takes one channel, and its block moves tiles of tokens through shared memory; see plan.h.
-// Memory:  24 KB a block, for each thread's next 12 tokens; or a tile of the input and one of the result.
+// Memory:  24 KB a block, for each thread's next 12 tokens; or one or two tiles of the input and one of the result.
 #include "kernels/causal_conv1d/run.cuh"
 
 namespace torchweld::causal_conv1d {

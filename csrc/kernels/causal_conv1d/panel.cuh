@@ -10,9 +10,10 @@ namespace torchweld::causal_conv1d {
 template <class T>
 class Panel {
  public:
-  // `first_channel` is in token 0. The panel keeps room for kHistory tokens before `tokens`.
+  // `first_channel` is in token 0. The panel keeps room for kHistory tokens before `tokens`. It lies `stage`
+  // bytes past its layout's offset.
   __device__ __forceinline__ Panel(const PanelLayout& layout, const T* first_channel, int64_t token_stride,
-                                   Range tokens, int channels)
+                                   Range tokens, int channels, int stage = 0)
       : layout_(layout),
         corner_(reinterpret_cast<const char*>(first_channel + tokens.begin * token_stride)),
         stride_(token_stride * sizeof(T)),
@@ -20,7 +21,7 @@ class Panel {
         rows_(layout.is_flat ? 1 : tokens.size()),
         row_bytes_((layout.is_flat ? tokens.size() : 1) * channels * sizeof(T)) {
     extern __shared__ uint4 memory[];
-    start_ = shared_address(memory) + layout.offset + round_up(kHistory * layout.pitch, 16) + shift_of(corner_);
+    start_ = shared_address(memory) + layout.offset + stage + round_up(kHistory * layout.pitch, 16) + shift_of(corner_);
   }
 
   __device__ __forceinline__ uint32_t address(int token, int channel) const {

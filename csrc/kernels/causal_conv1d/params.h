@@ -23,6 +23,7 @@ struct Params {
   Plan plan;
   PanelLayout input_panels[2], result_panel;
   int panel_bytes;
+  int second_stage;       // how far the inputs' second panels lie past their first, or 0 without them
   AnyIndices cu_seqlens;  // if absent, the sequences are the batch
   TokenTensor x;
   AnyFloats weight, bias;

@@ -27,6 +27,7 @@ struct Plan {
   int team, teams, slices;
   int run_tokens;
   int grid_teams;
+  int stages;  // copies of each input's panel
 
   TORCHWELD_HOST_DEVICE int panel_threads() const { return round_up(team * teams, 32); }
   TORCHWELD_HOST_DEVICE int tile_tokens() const { return teams * run_tokens; }
@@ -83,12 +84,18 @@ inline Plan shape_panels(int channels, bool backward) {
   return plan;
 }
 
-// `token_bytes` is what a token takes in all panels together. A multiprocessor has `shared_bytes`.
-inline void fit_panels(Plan& plan, int tokens, int token_bytes, bool backward, int multiprocessors, int shared_bytes) {
-  constexpr int kSpareBytes = 1024 + 256;
-  const int least_bytes = (3 * kPanelRound * plan.teams + kSpareTokens) * token_bytes + kSpareBytes;
+// A token takes `input_bytes` in the inputs' panels together. A multiprocessor has `shared_bytes`.
+inline void fit_panels(Plan& plan, int tokens, int input_bytes, int result_bytes, bool backward, int multiprocessors,
+                       int shared_bytes) {
+  constexpr int kSpareBytes = 1024 + 512;
+  const auto blocks_with = [&](int bytes) {
+    return shared_bytes / ((3 * kPanelRound * plan.teams + kSpareTokens) * bytes + kSpareBytes);
+  };
   const int by_threads = std::max(2, (backward ? 576 : 768) / plan.panel_threads());
-  const int blocks = std::clamp(shared_bytes / least_bytes, 1, by_threads);
+  // Two blocks do not cover each other's loads, so each loads its next tile while it works, if there is room.
+  plan.stages = by_threads == 2 && blocks_with(2 * input_bytes + result_bytes) >= 2 ? 2 : 1;
+  const int token_bytes = plan.stages * input_bytes + result_bytes;
+  const int blocks = std::clamp(blocks_with(token_bytes), 1, by_threads);
   const int most_tokens = (shared_bytes / blocks - kSpareBytes) / token_bytes - kSpareTokens;
   const int resident_tiles = std::max(1, multiprocessors * blocks / plan.slices);
   const int wanted = std::max(ceil_div(tokens, resident_tiles * plan.teams), least_run(backward));

@@ -142,19 +142,25 @@ class ByPanels {
     const Plan& plan = params_.plan;
     Streams streams{.params = params_};
     int begin = first_team_ * plan.run_tokens;
-    start_loading(begin, streams);
+    int stage = 0;
+    start_loading(begin, stage);
 #pragma unroll 1
     while (begin < params_.tokens) {
       const Panel<T> result(params_.result_panel, static_cast<T*>(params_.result) + slice_start_, params_.channels,
                             within_batch(begin, begin + plan.tile_tokens()), slice_channels());
       streams.results = result.address(0, first_channel - slice_start_);
       const int first = begin + team_in_block_ * plan.run_tokens;
+#pragma unroll
+      for (int tensor = 0; tensor < kTensors; ++tensor)
+        streams.inputs[tensor] = input_panel(tensor, begin, stage).address(0, first_channel - slice_start_);
+      begin += plan.grid_teams * plan.run_tokens;
+      stage ^= params_.second_stage;
       wait_for_copies<0>();
       __syncthreads();
+      if (params_.second_stage && begin < params_.tokens) start_loading(begin, stage);
       if (exists() && first < params_.tokens) visit(within_batch(first, first + plan.run_tokens), streams);
       __syncthreads();
-      begin += plan.grid_teams * plan.run_tokens;
-      if (begin < params_.tokens) start_loading(begin, streams);
+      if (!params_.second_stage && begin < params_.tokens) start_loading(begin, stage);
       result.store();
     }
   }
@@ -169,17 +175,24 @@ class ByPanels {
     return {max(begin, 0), min(end, params_.tokens)};
   }
 
-  __device__ __forceinline__ void start_loading(int begin, Streams& streams) const {
+  __device__ __forceinline__ Range read_for(int begin) const {
+    return within_batch(begin - kHistory, begin + params_.plan.tile_tokens() + kBackward * kHistory);
+  }
+  __device__ __forceinline__ Panel<T> input_panel(int tensor, int begin, int stage) const {
+    const TokenTensor& input = tensor == 0 ? params_.x : params_.grad_out;
+    return {params_.input_panels[tensor],
+            static_cast<const T*>(input.data) + slice_start_,
+            input.token_stride,
+            read_for(begin),
+            slice_channels(),
+            stage};
+  }
+
+  __device__ __forceinline__ void start_loading(int begin, int stage) const {
     constexpr int kTokensNearEnd = 8;  // so many may share their last vector with the end of their tensor
-    const Range read = within_batch(begin - kHistory, begin + params_.plan.tile_tokens() + kBackward * kHistory);
 #pragma unroll
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
-      const TokenTensor& input = tensor == 0 ? params_.x : params_.grad_out;
-      const Panel<T> panel(params_.input_panels[tensor], static_cast<const T*>(input.data) + slice_start_,
-                           input.token_stride, read, slice_channels());
-      panel.start_loading(read.end + kTokensNearEnd > params_.tokens);
-      streams.inputs[tensor] = panel.address(0, first_channel - slice_start_);
-    }
+    for (int tensor = 0; tensor < kTensors; ++tensor)
+      input_panel(tensor, begin, stage).start_loading(read_for(begin).end + kTokensNearEnd > params_.tokens);
     commit_copies();
   }
 

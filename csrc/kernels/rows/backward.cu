@@ -40,7 +40,7 @@ __device__ __forceinline__ bool through_norm(Team& team, int row, const Params& 
 }
 
 template <class Mine>
-__global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
+__global__ void __launch_bounds__(Mine::kVariant.threads_in_cluster(), 1)
     backward(const __grid_constant__ Params params) {
   using T = typename Mine::Element;
   using Values = typename Mine::Values;

@@ -58,6 +58,12 @@ struct Variant {
     return std::min(by_registers, kRingBytes / ((inputs() + buffers()) * tensor_bytes()) / 32 * 32);
   }
 
+  // With the larger shared memory of a GPU that has clusters.
+  constexpr int threads_in_cluster() const {
+    return backward && formula == Formula::kRmsNorm && element_bytes == 2 && dealing.is_staged ? 512
+                                                                                               : resident_threads();
+  }
+
   constexpr int tensor_bytes() const { return dealing.ring_bytes(element_bytes); }
   constexpr int depth() const { return (kRingBytes / resident_threads() / tensor_bytes() - buffers()) / inputs(); }
 
@@ -111,9 +117,13 @@ inline RowPlan plan_slices(Variant variant, int rows, int width, int multiproces
         2 * variant.dealing.threads_for(width) > largest_cluster * variant.resident_threads();
     if (needs_large_cluster && usual.threads_for(width) <= largest_cluster * kBlock) variant.dealing = usual;
   }
-  const int resident = variant.resident_threads();
+  // Fuller multiprocessors, if a row then needs no cluster of more than half the largest size.
+  const int share = ceil_div(variant.dealing.threads_for(width), std::max(1, largest_cluster / 2));
+  const bool crowds =
+      largest_cluster > 1 && share > variant.resident_threads() && share <= variant.threads_in_cluster();
+  const int resident = crowds ? variant.threads_in_cluster() : variant.resident_threads();
   const auto plan_with = [&](int largest_team, Meeting meeting) {
-    RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, variant.resident_threads(), multiprocessors);
+    RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, resident, multiprocessors);
     plan.meeting = meeting;
     return plan;
   };

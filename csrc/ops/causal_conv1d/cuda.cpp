@@ -29,11 +29,15 @@ void plan_panels(Params& params, bool backward, const Gpu& gpu) {
   params.input_panels[0] = layout_for(params.x.token_stride);
   if (backward) params.input_panels[1] = layout_for(params.grad_out.token_stride);
   params.result_panel = layout_for(params.channels);
-  const int token_bytes = params.input_panels[0].pitch + params.input_panels[1].pitch + params.result_panel.pitch;
-  fit_panels(plan, params.tokens, token_bytes, backward, gpu.multiprocessors, gpu.shared_bytes);
+  fit_panels(plan, params.tokens, params.input_panels[0].pitch + params.input_panels[1].pitch,
+             params.result_panel.pitch, backward, gpu.multiprocessors, gpu.shared_bytes);
   for (PanelLayout* layout : {&params.input_panels[0], &params.input_panels[1], &params.result_panel}) {
     layout->offset = params.panel_bytes;
     params.panel_bytes += layout->bytes(plan.tile_tokens());
+  }
+  if (plan.stages == 2) {
+    params.second_stage = params.panel_bytes;
+    params.panel_bytes += params.result_panel.offset;
   }
 }
 
