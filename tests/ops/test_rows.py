@@ -97,7 +97,6 @@ def test_a_small_spread_far_from_zero(target, width):
 @on_targets(SPEC, every_dtype=True, choose=kernel_targets)
 @pytest.mark.parametrize("width", [37, 159])
 def test_short_rows_that_start_with_an_outlier(target, width):
-    """Tiles measure a row from its first element."""
     arguments = layer_call(target.maker(), (50, width))
     arguments["input"][:, 0] = 3000
     check(LAYER_SPEC, target, arguments)

@@ -7,8 +7,8 @@ import torch
 from tests.support.accuracy import GATE_GRADIENT, POINTWISE
 from tests.support.spec import OpSpec
 
-# Between them these reach every size of team, aligned and not: a lane, part of a warp, several teams in a block, a
-# block, a cluster, and slices that meet in the workspace. In 16 bits, the short odd ones go in tiles.
+# Between them these reach every count of columns and every size of team, aligned and not: a lane, part of a warp,
+# several teams in a block, a block, a cluster, and blocks that meet in the grid.
 SHAPES = {
     "width-1": (300, 1),
     "width-2": (500, 2),
@@ -32,7 +32,7 @@ SHAPES = {
     "no-rows": (0, 24),
     "no-width": (5, 0),
 }
-VERY_WIDE = 910_001
+WIDER_THAN_THE_GRID = 910_001
 
 
 def parameters_for(make, shape, names, wide):
@@ -155,7 +155,7 @@ RMS_SPEC = OpSpec(
         "no-eps": partial(rms_call, shape=(9, 40), eps=0.0),
         "two-axes": partial(rms_call, shape=(3, 9, 40), axes=2),
         "sliced-heads": sliced_heads,
-        "in-workspace": partial(rms_call, shape=(2, VERY_WIDE)),
+        "in-workspace": partial(rms_call, shape=(2, WIDER_THAN_THE_GRID)),
         "outliers": partial(with_outliers, call=rms_call),
     },
     draw=draw_rms,
@@ -179,7 +179,7 @@ LAYER_SPEC = OpSpec(
         **in_each_shape(layer_call),
         "no-parameters": partial(layer_call, shape=(9, 40), parameters=[]),
         "float32-parameters": partial(layer_call, shape=(9, 40), wide=True, eps=0.0),
-        "in-workspace": partial(layer_call, shape=(2, VERY_WIDE), shift=20.0),
+        "in-workspace": partial(layer_call, shape=(2, WIDER_THAN_THE_GRID), shift=20.0),
         "shifted": partial(layer_call, shape=(9, 1000), shift=1000.0),
         **{f"some-shifted-{width}": partial(with_some_rows_shifted, width=width) for width in (24, 520, 20001, 200001)},
         "outliers": partial(with_outliers, call=layer_call),

@@ -1,9 +1,9 @@
 // Both directions of attention_residual, each with one read of every value.
 //
-// Tiling:  a thread keeps 16 columns, and a team of up to a block takes one token at a time. The token's values pass by
+// Tiling:  a thread keeps 7 to 24 columns, and a team of up to a block takes one token at a time. Its values pass by
 //          under a running softmax. Backward needs no second pass, since the softmax's correction is grad_out . out.
 //          Each block leaves one row of partial sums for each parameter, and a second kernel adds those in order.
-// Memory:  96 KB a multiprocessor of rows on their way in, and 32 bytes for each warp that helps to add up a row.
+// Memory:  96 KB a multiprocessor of rows on their way, and 512 bytes for each team that spans warps.
 #include "kernels/attention_residual/params.h"
 #include "kernels/common/column_sums.h"
 #include "kernels/common/launch.cuh"
@@ -12,106 +12,117 @@
 namespace torchweld::attention_residual {
 namespace {
 
-template <class T, bool kBackward, Alignment kAlignment>
-class Team : public RowTeam<T, kAlignment, kBackward ? 1 : 2> {
-  static constexpr int kRingBytesPerThread = kRingBytes / resident_threads(kBackward, kAlignment);
+template <class T, bool kBackward, int kColumns, bool kStaged>
+class Team : public RowTeam<T, kColumns, kStaged, 1, kBackward ? 1 : 2> {
+  static constexpr Dealing kDealing{kColumns, kStaged};
+  static constexpr int kRingBytesPerThread = ring_bytes_per_thread(kBackward, kDealing, sizeof(T));
+  static constexpr int kDepth = std::min(kRingBytesPerThread / kDealing.ring_bytes(sizeof(T)) - kStaged, 8);
 
  public:
+  static constexpr int kResidentThreads = resident_threads(kBackward, kDealing, sizeof(T));
+
   __device__ __forceinline__ explicit Team(const Params& params)
-      : Team::RowTeam(params.plan, params.tokens, params.width, kRingBytesPerThread), params_(params) {}
+      : Team::RowTeam(params.plan, params.tokens, params.width, kRingBytesPerThread, kStaged), params_(params) {}
 
   __device__ __forceinline__ auto start_feed() const {
-    const auto cursor = [this, token = this->first_row(), index = 0]() mutable {
+    const auto cursor = [this, token = this->first_fed_row(), index = 0]() mutable {
       const Matrix& input = params_.inputs[index];
-      const Source<T> source{static_cast<const T*>(input.data) + token * input.stride + this->first_column(),
-                             this->exists(token), is_near_end(token, params_.tokens)};
-      if (++index == params_.input_count) index = 0, token += params_.plan.row_step();
+      const char* start = this->start_in(input.data) + static_cast<uint32_t>(token) * input.stride;
+      const Source source{pinned(start), params_.tokens - token};
+      if (++index == params_.input_count) index = 0, token += params_.plan.row_step;
       return std::array{source};
     };
-    constexpr int kDepth = kRingBytesPerThread / staged_bytes(sizeof(T), kAlignment);
     return this->template feed<1, kDepth>(this->turns() * params_.input_count, cursor);
   }
 
-  __device__ __forceinline__ float2* statistics_of(int token) const {
-    return params_.statistics + int64_t{token} * (1 + params_.depth);
+  template <class Feed>
+  __device__ __forceinline__ static Floats<kColumns> take(Feed& feed) {
+    Floats<kColumns> rows[1];
+    feed.take(rows);
+    return rows[0];
   }
 
  private:
   const Params& params_;
 };
 
-template <class Feed>
-__device__ __forceinline__ RowValues take_one(Feed& feed) {
-  RowValues rows[1];
-  feed.take(rows);
-  return rows[0];
-}
+// The softmax's origin moves only for a score that is so far above it.
+constexpr float kHeadroom = 8;
 
-__device__ __forceinline__ float weight_of(float score, float largest) { return fast_exp2((score - largest) * kLog2e); }
+__device__ __forceinline__ float weight_of(float score, float origin) { return fast_exp2((score - origin) * kLog2e); }
 
-template <class T, Alignment kAlignment>
-__global__ void __launch_bounds__(resident_threads(false, kAlignment), 1)
+template <class T, int kColumns, bool kStaged>
+__global__ void __launch_bounds__((Team<T, false, kColumns, kStaged>::kResidentThreads), 1)
     forward(const __grid_constant__ Params params) {
-  Team<T, false, kAlignment> team(params);
+  Team<T, false, kColumns, kStaged> team(params);
   auto feed = team.start_feed();
-  const RowValues probe = times(team.parameter(params.query), team.parameter(params.norm_weight));
+  const Floats<kColumns> probe = times(team.parameter(params.query), team.parameter(params.norm_weight));
 
-  for (int turns = team.turns(), token = team.first_row(); turns > 0; --turns, token += params.plan.row_step()) {
-    const bool records = team.is_leader() && team.exists(token);
-    float2* statistics = team.statistics_of(token);
-    RowValues mixed{};
-    float largest = -kInfinity, total = 0;
+  for (int turns = team.turns(), token = team.first_row(); turns > 0; --turns, token += params.plan.row_step) {
+    const bool records = pinned(team.is_leader() && team.exists(token));
+    float2* statistics = pinned(params.statistics + token);
+    Floats<kColumns> mixed{};
+    float origin = -kInfinity, total = 0;
     for (int layer = 0; layer < params.depth; ++layer) {
-      const RowValues value = take_one(feed);
+      const Floats<kColumns> value = team.take(feed);
       const Floats<2> sums = team.add_row(Floats<2>{dot(value, value), dot(value, probe)});
       const float scale = rsqrtf(fmaf(sums[0], params.share_of_column, params.eps)), score = sums[1] * scale;
-      if (records) statistics[1 + layer] = {score, scale};
-      const float new_largest = fmaxf(largest, score);
-      const float fading = weight_of(largest, new_largest), weight = weight_of(score, new_largest);
-      largest = new_largest;
-      total = fmaf(total, fading, weight);
+      statistics += params.tokens;
+      if (records) *statistics = {score, scale};
+      if (score > origin + kHeadroom) {
+        const float fading = weight_of(origin, score);
+        origin = score;
+        total *= fading;
 #pragma unroll
-      for (int i = 0; i < kThreadColumns; ++i) mixed[i] = fmaf(mixed[i], fading, weight * value[i]);
+        for (float& element : mixed.values) element *= fading;
+      }
+      const float weight = weight_of(score, origin);
+      total += weight;
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) mixed[i] = fmaf(weight, value[i], mixed[i]);
     }
     const float share = __frcp_rn(total);
-    if (records) statistics[0] = {largest, share};
+    if (records) params.statistics[token] = {origin, share};
 #pragma unroll
     for (float& value : mixed.values) value *= share;
     team.store(params.results[0], token, mixed);
   }
 }
 
-template <class T, Alignment kAlignment>
-__global__ void __launch_bounds__(resident_threads(true, kAlignment), 1)
+template <class T, int kColumns, bool kStaged>
+__global__ void __launch_bounds__((Team<T, true, kColumns, kStaged>::kResidentThreads), 1)
     backward(const __grid_constant__ Params params) {
-  Team<T, true, kAlignment> team(params);
+  Team<T, true, kColumns, kStaged> team(params);
   auto feed = team.start_feed();
-  const RowValues probe = times(team.parameter(params.query), team.parameter(params.norm_weight));
-  RowValues grad_probe{};
+  const Floats<kColumns> probe = times(team.parameter(params.query), team.parameter(params.norm_weight));
+  Floats<kColumns> grad_probe{};
 
-  for (int turns = team.turns(), token = team.first_row(); turns > 0; --turns, token += params.plan.row_step()) {
-    const auto statistic = [&](int index) {
-      return team.exists(token) && index <= params.depth ? __ldg(team.statistics_of(token) + index) : float2{};
+  for (int turns = team.turns(), token = team.first_row(); turns > 0; --turns, token += params.plan.row_step) {
+    const float2* statistics = params.statistics + token;
+    const auto next_statistic = [&](bool exists) {
+      const float2 statistic = exists && team.exists(token) ? __ldg(statistics) : float2{};
+      statistics += params.tokens;
+      return statistic;
     };
-    const auto [largest, share] = statistic(0);
-    float2 upcoming = statistic(1);
-    const RowValues gradient = take_one(feed);
-    const float correction = team.add_row(Floats<1>{dot(gradient, take_one(feed))})[0];
+    const auto [origin, share] = next_statistic(true);
+    float2 upcoming = next_statistic(true);
+    const Floats<kColumns> gradient = team.take(feed);
+    const float correction = team.add_row(Floats<1>{dot(gradient, team.take(feed))})[0];
     // `out` was rounded, and so is the correction. The values' gradients can bear that; the probe's, which is all such
     // differences, is mended once the exact one is known.
     float excess = 0;
-    RowValues along_correction{};
+    Floats<kColumns> along_correction{};
     for (int layer = 0; layer < params.depth; ++layer) {
       const auto [score, scale] = upcoming;
-      upcoming = statistic(2 + layer);
-      RowValues value = take_one(feed);
-      const float weight = weight_of(score, largest) * share;
+      upcoming = next_statistic(layer + 1 < params.depth);
+      Floats<kColumns> value = team.take(feed);
+      const float weight = weight_of(score, origin) * share;
       const float grad_score = weight * (team.add_row(Floats<1>{dot(gradient, value)})[0] - correction);
       const float along_probe = grad_score * scale;
       excess += grad_score;
       const float along_value = -along_probe * score * scale * params.share_of_column;
 #pragma unroll
-      for (int i = 0; i < kThreadColumns; ++i) {
+      for (int i = 0; i < kColumns; ++i) {
         grad_probe[i] = fmaf(along_probe, value[i], grad_probe[i]);
         along_correction[i] = fmaf(weight * scale, value[i], along_correction[i]);
         value[i] = fmaf(weight, gradient[i], fmaf(along_probe, probe[i], along_value * value[i]));
@@ -119,7 +130,7 @@ __global__ void __launch_bounds__(resident_threads(true, kAlignment), 1)
       team.store(params.results[layer], token, value);
     }
 #pragma unroll
-    for (int i = 0; i < kThreadColumns; ++i) grad_probe[i] = fmaf(-excess, along_correction[i], grad_probe[i]);
+    for (int i = 0; i < kColumns; ++i) grad_probe[i] = fmaf(-excess, along_correction[i], grad_probe[i]);
   }
   let_next_kernel_start();
   team.leave_partials(
@@ -127,27 +138,33 @@ __global__ void __launch_bounds__(resident_threads(true, kAlignment), 1)
       {times(grad_probe, team.parameter(params.norm_weight)), times(grad_probe, team.parameter(params.query))});
 }
 
-Grid grid_for(const Params& params, bool backward) {
-  const RowPlan& plan = params.plan;
-  return {plan.runs, plan.threads(), plan.shared_bytes(kRingBytes / resident_threads(backward, params.alignment))};
+template <bool kBackward>
+cudaError_t launch_mix(const Params& params, cudaStream_t stream) {
+  return with_type(params.dtype, [&]<class T>() {
+    const RowPlan& plan = params.plan;
+    const Grid grid{plan.runs, plan.threads(),
+                    plan.shared_bytes(ring_bytes_per_thread(kBackward, plan.dealing, sizeof(T)))};
+    const auto launch_with = [&]<int kColumns, bool kStaged>() {
+      return launch(kBackward ? backward<T, kColumns, kStaged> : forward<T, kColumns, kStaged>, grid, stream, params);
+    };
+    const auto sharing = [&]<bool kStaged>() {
+      if constexpr (kStaged || sizeof(T) == 2) {
+        if (plan.dealing.columns == more_columns(kStaged))
+          return launch_with.template operator()<more_columns(kStaged), kStaged>();
+      }
+      return launch_with.template operator()<usual_columns(kStaged), kStaged>();
+    };
+    if (plan.dealing.columns == kShortRow) return launch_with.template operator()<kShortRow, true>();
+    return plan.dealing.is_staged ? sharing.template operator()<true>() : sharing.template operator()<false>();
+  });
 }
 
 }  // namespace
 
-cudaError_t launch_forward(const Params& params, cudaStream_t stream) {
-  return with_type(params.dtype, [&]<class T>() {
-    return with_alignment(params.alignment, [&]<Alignment kAlignment>() {
-      return launch(forward<T, kAlignment>, grid_for(params, false), stream, params);
-    });
-  });
-}
+cudaError_t launch_forward(const Params& params, cudaStream_t stream) { return launch_mix<false>(params, stream); }
 
 cudaError_t launch_backward(const Params& params, cudaStream_t stream) {
-  TORCHWELD_TRY(with_type(params.dtype, [&]<class T>() {
-    return with_alignment(params.alignment, [&]<Alignment kAlignment>() {
-      return launch(backward<T, kAlignment>, grid_for(params, true), stream, params);
-    });
-  }));
+  TORCHWELD_TRY(launch_mix<true>(params, stream));
   return launch_column_sums({{{params.query_partials, params.plan.runs, params.width, params.grad_query},
                               {params.norm_weight_partials, params.plan.runs, params.width, params.grad_norm_weight}}},
                             stream);

@@ -8,28 +8,44 @@
 namespace torchweld::attention_residual {
 
 constexpr int kMostValues = 128;  // their addresses must fit a launch's 4 KB of parameters
-constexpr int kLargestTeam = 512;
 
-// The threads that a multiprocessor's registers hold.
-constexpr int resident_threads(bool backward, Alignment alignment) {
-  return backward || alignment == Alignment::kAny ? 512 : 768;
+// The threads that a multiprocessor's registers hold. They take a row of 8192.
+constexpr int resident_threads(bool backward, const Dealing& dealing, int element_bytes) {
+  if (dealing.columns <= usual_columns(dealing.is_staged)) return backward ? 512 : 768;
+  return backward ? 384 : dealing.is_staged && element_bytes == 2 ? 640 : 512;
+}
+
+inline Dealing deal_rows(bool backward, int width, int element_bytes, bool is_aligned) {
+  if (width <= kShortRow) return {kShortRow, true};
+  if (is_aligned && element_bytes == 4) return {usual_columns(false)};
+  const bool is_staged = !is_aligned;
+  const auto threads_with = [&](int columns) {
+    return resident_threads(backward, {columns, is_staged}, element_bytes);
+  };
+  return deal_shared_rows(width, is_staged, threads_with(usual_columns(is_staged)),
+                          threads_with(more_columns(is_staged)));
+}
+
+constexpr int ring_bytes_per_thread(bool backward, const Dealing& dealing, int element_bytes) {
+  const int bytes = dealing.ring_bytes(element_bytes);
+  return std::max(kRingBytes / resident_threads(backward, dealing, element_bytes) / bytes * bytes,
+                  backward ? 2 * dealing.columns * 4 : 0);
 }
 
 // Contiguous rows at one stride.
 struct Matrix {
   const void* data;
-  int64_t stride;
+  int64_t stride;  // in bytes
 };
 
 // Results are dense.
 struct Params {
   Dtype dtype;
-  Alignment alignment;
   int tokens, width, depth;
   RowPlan plan;
   AnyFloats query, norm_weight;
   float eps, share_of_column;
-  // [tokens, 1 + depth]: the softmax's largest score and reciprocal sum, then each value's score and reciprocal RMS.
+  // [1 + depth, tokens]: the softmax's origin and reciprocal sum, then each value's score and reciprocal RMS.
   float2* statistics;
   // What a token streams: its values, which in backward follow the upstream gradient and the output.
   int input_count;

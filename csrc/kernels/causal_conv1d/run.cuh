@@ -3,46 +3,50 @@
 
 #include <cassert>
 
-#include "kernels/causal_conv1d/params.h"
+#include "kernels/causal_conv1d/traffic.cuh"
 #include "kernels/common/activation.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/common/row_feed.cuh"
 
 namespace torchweld::causal_conv1d {
 
-constexpr int kHistory = kTaps - 1;
+template <class Traffic>
+class Run : public Traffic {
+  using T = typename Traffic::T;
+  static constexpr int kChannels = Traffic::kChannels;
+  static constexpr Columns<T, kChannels, kChannels> own() { return {0, 1, kChannels}; }
 
-// The vectors that a thread has on their way for each tensor. An unaligned token takes two.
-constexpr int kRingVectors = 12;
-template <bool kAligned>
-constexpr int kDepth = kAligned ? kRingVectors : kRingVectors / 2;
-
-__device__ __forceinline__ unsigned thread_in_grid() { return blockIdx.x * kBlockThreads + threadIdx.x; }
-
-// A run's part of one sequence. Positions count from the sequence's first token.
-struct Segment {
-  int sequence, first_token, length;
-  int begin, end;
-
-  __device__ __forceinline__ bool ends_sequence() const { return end == length; }
-};
-
-template <class T, bool kAligned>
-class Run {
  public:
-  static constexpr int kChannels = kVectorSize<T>;
-  using Channels = Columns<T, kChannels, kAligned ? Alignment::kAligned : Alignment::kAny>;
   using Values = Floats<kChannels>;
   using Window = Values[kHistory];  // oldest first
 
-  __device__ __forceinline__ explicit Run(const Params& params)
-      : index(thread_in_grid() / params.plan.team),
-        columns(deal_columns(thread_in_grid() % params.plan.team, params)),
-        params_(params) {
-    if (kAligned) __builtin_assume(columns.has(0));
-  }
+  __device__ __forceinline__ explicit Run(const Params& params) : Traffic(params), params_(params) {}
 
-  __device__ __forceinline__ bool exists() const { return index < params_.plan.runs; }
+  // Takes most of the next `turns` in an unrolled loop, and calls `step(is_usual, rows)` for each.
+  template <int kTensors, class Feed, class Step>
+  __device__ __forceinline__ void hurry(Feed& feed, int turns, const Step& step) const {
+    const auto take_rounds = [&](auto is_usual) {
+      constexpr int kRound = kChannels == 1 ? kPanelRound : kTaps;
+#pragma unroll 1
+      for (; turns >= kRound; turns -= kRound) {
+        Values rows[kRound][kTensors];
+#pragma unroll
+        for (auto& of_turn : rows) {
+          feed.take(of_turn);
+          if constexpr (kChannels > 1) step(is_usual, of_turn);
+        }
+        // Single elements are all read first, since the compiler moves no read ahead of a store.
+        if constexpr (kChannels == 1) {
+#pragma unroll
+          for (auto& of_turn : rows) step(is_usual, of_turn);
+        }
+      }
+    };
+    if (is_usual()) {
+      take_rounds(std::true_type{});
+    } else if constexpr (kChannels == 1) {
+      take_rounds(std::false_type{});
+    }
+  }
 
   // The kernels have a loop without branches for what most models use: all taps, and SiLU.
   __device__ __forceinline__ bool is_usual() const { return params_.width == kTaps && params_.silu; }
@@ -57,19 +61,21 @@ class Run {
     if (has_filter_) return;
     has_filter_ = true;
     with_elements(params_.weight, [&]<class Element>(const Element* elements) {
-      if (kAligned && params_.width == kTaps) {
-        constexpr int kCount = kChannels * kTaps;
-        const Floats<kCount> mine = Columns<Element, kCount>{0, 1, kCount}.load(elements + columns[0] * kTaps);
+      const Element* first = elements + int64_t{this->first_channel} * params_.width;
+      if constexpr (kChannels > 1) {
+        if (params_.width == kTaps) {
+          constexpr int kCount = kChannels * kTaps;
+          const Floats<kCount> mine = Columns<Element, kCount>{0, 1, kCount}.load(first);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) weight[i % kTaps][i / kTaps] = mine[i];
-      } else {
-#pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) {
-          weight[tap] = has_tap(tap) ? columns.gather(elements + tap + params_.width - kTaps, params_.width) : Values{};
+          for (int i = 0; i < kCount; ++i) weight[i % kTaps][i / kTaps] = mine[i];
+          return;
         }
       }
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap)
+        weight[tap] = has_tap(tap) ? own().gather(first + tap + params_.width - kTaps, params_.width) : Values{};
     });
-    bias = columns.parameter(params_.bias);
+    bias = own().parameter(params_.bias, this->first_channel);
   }
 
   // Absent taps are skipped, not zero, so that a NaN reaches no further than the filter does.
@@ -88,28 +94,18 @@ class Run {
     for (int i = 0; i < kChannels; ++i) sum[i] = fmaf(a[i], b[i], sum[i]);
   }
 
-  // The row of a sequence's first token.
-  __device__ __forceinline__ const T* start_of(const TokenTensor& tensor, const Segment& segment) const {
-    return static_cast<const T*>(tensor.data) + (params_.cu_seqlens.data ? segment.first_token * tensor.token_stride
-                                                                         : segment.sequence * tensor.batch_stride);
-  }
-
-  __device__ __forceinline__ T* result_of(int token) const {
-    return static_cast<T*>(params_.result) + int64_t{token} * params_.channels;
-  }
-
   // Entry `tap` of the window that a state stands for. What the state lacks is zero.
   __device__ __forceinline__ Values load_state(const void* states, int sequence, int tap) const {
     if (!states || !has_tap(tap)) return {};
-    return columns.gather(static_cast<const T*>(states) + state_offset(sequence, tap), params_.width - 1);
+    return own().gather(static_cast<const T*>(states) + state_offset(sequence, tap), params_.width - 1);
   }
 
   __device__ __forceinline__ void store_state_result(int sequence, const Window& window) const {
 #pragma unroll
     for (int tap = 0; tap < kHistory; ++tap) {
       if (!params_.state_result || !has_tap(tap)) continue;
-      columns.scatter(static_cast<T*>(params_.state_result) + state_offset(sequence, tap), window[tap],
-                      params_.width - 1);
+      own().scatter(static_cast<T*>(params_.state_result) + state_offset(sequence, tap), window[tap],
+                    params_.width - 1);
     }
   }
 
@@ -118,47 +114,43 @@ class Run {
     return position >= 0 ? fed : load_state(params_.initial_state, segment.sequence, kHistory + position);
   }
 
-  // Visits this run's segments in order, and zeroes its results past the last sequence. An empty sequence goes to the
-  // run that holds the token before it, or else to the first.
+  // Calls `visit(segment, streams)` for each run's segments in order, and zeroes its results past the last sequence. An
+  // empty sequence goes to the run that holds the token before it, or else to the first.
   template <class Visit>
   __device__ __forceinline__ void for_each_segment(const Visit& visit) const {
-    const int first = index * params_.plan.run_tokens, last = min(first + params_.plan.run_tokens, params_.tokens);
-    int sequence = index == 0 ? 0 : sequence_at(first), start = bound(sequence);
+    this->for_each_run([&](Range tokens, const auto& streams) {
+      const auto [first, last] = tokens;
+      int sequence = first == 0 ? 0 : sequence_at(first), start = bound(sequence);
 #pragma unroll 1
-    for (; sequence < params_.sequences && start <= last; ++sequence) {
-      const int end = max(start, bound(sequence + 1));
-      if (start == last && end > last) break;
-      visit(Segment{sequence, start, end - start, max(first - start, 0), min(last, end) - start});
-      start = end;
-    }
+      for (; sequence < params_.sequences && start <= last; ++sequence) {
+        const int end = max(start, bound(sequence + 1));
+        if (start == last && end > last) break;
+        visit(Segment{sequence, start, end - start, max(first - start, 0), min(last, end) - start}, streams);
+        start = end;
+      }
 #pragma unroll 1
-    for (int token = max(first, start); token < last; ++token) columns.store(result_of(token), {});
+      for (int token = max(first, start); token < last; ++token) streams.store(streams.result(token), {});
+    });
   }
 
   // The grid checks all bounds between its threads. `bound` keeps bad ones from becoming addresses meanwhile.
   __device__ __forceinline__ void check_bounds() const {
     if (!params_.cu_seqlens.data) return;
 #pragma unroll 1
-    for (int entry = thread_in_grid(); entry <= params_.sequences; entry += gridDim.x * kBlockThreads) {
+    for (int entry = blockIdx.x * blockDim.x + threadIdx.x; entry <= params_.sequences;
+         entry += gridDim.x * blockDim.x) {
       const int64_t value = load(params_.cu_seqlens, entry);
       const bool rises = entry == 0 ? value == 0 : value >= load(params_.cu_seqlens, entry - 1);
       assert(rises && value <= params_.tokens && "cu_seqlens must rise from 0 to at most the token count");
     }
   }
 
-  int index;
-  Channels columns;
   Values weight[kTaps], bias;
 
  private:
-  // Of unaligned channels, each warp has one stretch.
-  __device__ __forceinline__ static Channels deal_columns(int thread, const Params& params) {
-    if (kAligned) return {thread, params.plan.team, params.channels};
-    return {thread / kWarpSize * kWarpSize * kChannels + thread % kWarpSize, kWarpSize, params.channels};
-  }
-
   __device__ __forceinline__ int64_t state_offset(int sequence, int tap) const {
-    return int64_t{sequence} * params_.channels * (params_.width - 1) + tap + params_.width - kTaps;
+    return (int64_t{sequence} * params_.channels + this->first_channel) * (params_.width - 1) + tap + params_.width -
+           kTaps;
   }
 
   __device__ __forceinline__ int bound(int entry) const {
@@ -185,8 +177,10 @@ class Run {
   bool has_filter_ = false;
 };
 
-inline Grid grid_for(const Plan& plan) {
-  return {ceil_div(int64_t{plan.team} * plan.runs, kBlockThreads), kBlockThreads};
+inline Grid grid_for(const Params& params) {
+  const Plan& plan = params.plan;
+  if (params.by_vectors) return {ceil_div(int64_t{plan.team} * plan.grid_teams, kVectorBlock), kVectorBlock};
+  return {int64_t{plan.grid_teams / plan.teams} * plan.slices, plan.panel_threads(), params.panel_bytes};
 }
 
 }  // namespace torchweld::causal_conv1d

@@ -2,7 +2,6 @@
 // as a weight or its gradient, stays in registers.
 #pragma once
 
-#include "kernels/common/alignment.h"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/reduce.cuh"
 
@@ -20,39 +19,19 @@ __device__ __forceinline__ void with_elements(const AnyFloats& tensor, const Use
   }
 }
 
-// Only the elements from `begin` to `end`, which may lie outside the vector.
-template <class T>
-__device__ __forceinline__ void store_part(const Vector<T>& vector, T* address, int begin, int end) {
-  constexpr int kSize = kVectorSize<T>;
-  if (begin <= 0 && end >= kSize) return vector.store(address);
-  if (end <= 0) return;
-  const uint32_t wanted = ~0u << max(begin, 0) & ~(~0u << min(end, kSize));
-  T elements[kSize];
-  memcpy(elements, &vector.bits, sizeof(vector.bits));
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    if (wanted & 1u << i) address[i] = elements[i];
-  }
-}
-
-// One thread's `kCount` columns, when `threads` share the first `width` of a row. Rows of any alignment are dealt out
-// in elements, and others in vectors. Rows in phase count from the boundary before them, and so lack the first `phase`
-// columns. Columns that do not exist read as zero.
-template <class T, int kCount, Alignment kAlignment = Alignment::kAligned>
+// One thread's `kCount` columns, when `threads` share the first `width` of a row. They are dealt out in pieces:
+// vectors, or single elements. Columns that do not exist read as zero.
+template <class T, int kCount, int kPieceSize = kVectorSize<T>>
 struct Columns {
-  static constexpr bool kHasEdges = kAlignment == Alignment::kInPhase;
-  static constexpr int kPieceSize = kAlignment == Alignment::kAny ? 1 : kVectorSize<T>;
   static constexpr int kPieces = kCount / kPieceSize;
   using Piece = Vector<T, kPieceSize>;
   using Values = Floats<kCount>;
 
-  int thread, threads, width, phase = 0;
+  int thread, threads, width;
 
   __device__ __forceinline__ int start_of(int piece) const { return (piece * threads + thread) * kPieceSize; }
   __device__ __forceinline__ int operator[](int i) const { return start_of(i / kPieceSize) + i % kPieceSize; }
-  __device__ __forceinline__ bool has(int i) const {
-    return kHasEdges ? (*this)[i] >= phase && (*this)[i] < width : start_of(i / kPieceSize) < width;
-  }
+  __device__ __forceinline__ bool has(int i) const { return start_of(i / kPieceSize) < width; }
 
   __device__ __forceinline__ static Values unpack(const Piece (&pieces)[kPieces]) {
     Values values;
@@ -65,13 +44,19 @@ struct Columns {
     return values;
   }
 
+  __device__ __forceinline__ static Piece pack(const Values& values, int piece) {
+    Floats<kPieceSize> floats;
+#pragma unroll
+    for (int i = 0; i < kPieceSize; ++i) floats[i] = values[piece * kPieceSize + i];
+    return Piece::pack(floats);
+  }
+
   // Not yet unpacked, so that several can be in flight in few registers.
   struct Fetched {
     Piece pieces[kPieces];
   };
 
   __device__ __forceinline__ Fetched fetch(const T* row, bool exists = true) const {
-    static_assert(!kHasEdges);
     Fetched fetched{};
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -84,19 +69,14 @@ struct Columns {
     return unpack(fetch(row, exists).pieces);
   }
 
-  __device__ __forceinline__ void store(T* row, const Values& values) const {
+  __device__ __forceinline__ void store(T* row, const Values& values) const { store_own(row + start_of(0), values); }
+
+  // `first` is where this thread's first piece goes.
+  __device__ __forceinline__ void store_own(T* first, const Values& values, bool exists = true) const {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      Floats<kPieceSize> floats;
-#pragma unroll
-      for (int i = 0; i < kPieceSize; ++i) floats[i] = values[piece * kPieceSize + i];
-      const int offset = piece * threads * kPieceSize;
-      if constexpr (kHasEdges) {
-        const int begin = piece == 0 ? pinned(phase - start_of(0)) : 0, end = pinned(width - start_of(piece));
-        store_part(Piece::pack(floats), row + start_of(0) + offset, begin, end);
-      } else if (offset < width - start_of(0)) {
-        Piece::pack(floats).store(row + start_of(0) + offset);
-      }
+      pack(values, piece)
+          .store_if(exists && start_of(piece) < width, first + static_cast<uint32_t>(piece * threads * kPieceSize));
     }
   }
 
@@ -127,7 +107,7 @@ struct Columns {
     Values values{};
     if (!tensor.data) return values;
     with_elements(tensor, [&]<class Element>(const Element* elements) {
-      if (kAlignment != Alignment::kAligned || reinterpret_cast<uintptr_t>(elements) % 16 != 0) {
+      if (kPieceSize == 1 || reinterpret_cast<uintptr_t>(elements) % 16 != 0) {
         values = gather(elements + first);
         return;
       }

@@ -1,6 +1,7 @@
 // Adds up a row across the warps that hold it, in a fixed order.
 #pragma once
 
+#include "kernels/common/async_copy.cuh"
 #include "kernels/common/cluster.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/row_plan.h"
@@ -45,14 +46,14 @@ __device__ __forceinline__ float add_lanes_apart(const Floats<kSums>& sums, int 
   }
 }
 
-// Each warp posts its `kSums` sums, 1, 2 or 4, and then adds up all of its team's. The blocks of a cluster then do the
+// Each warp posts its `kSums` sums, 1, 2 or 4, and then adds up all of its team's. The blocks of a row then do the
 // same. Rounds alternate between two sets of slots, so one wait a round is enough. A cluster uses asynchronous
 // stores, because its plain barrier would also wait for the previous row to reach global memory.
 template <int kSums>
 class RowMailbox {
  public:
-  __device__ __forceinline__ RowMailbox(const RowPlan& plan, int team_index, uint4* memory)
-      : plan_(plan), team_index_(team_index), lane_(pinned(lane_index())), memory_(memory) {
+  __device__ __forceinline__ RowMailbox(const RowPlan& plan, int team_index, int slice, uint4* memory)
+      : plan_(plan), team_index_(team_index), slice_(slice), lane_(pinned(lane_index())), memory_(memory) {
     if (plan.team <= kWarpSize) return;
     float* slots = reinterpret_cast<float*>(memory + 1);
 #pragma unroll 1
@@ -73,10 +74,14 @@ class RowMailbox {
 
   // All of a team's threads get the same bits. Teams do not wait for each other.
   __device__ __forceinline__ Floats<kSums> add_threads(const Floats<kSums>& of_thread) {
-    float sum = add_like_lanes<kSums>(meet_in_block(add_lanes_apart(of_thread, lane_)));
-    if (plan_.meeting == Meeting::kCluster) sum = add_like_lanes<kSums>(meet_in_cluster(sum));
+    const uint32_t set = plan_.meeting == Meeting::kGrid ? 0 : round_ % 2 * kBlockBytes;
+    meet_in_block(add_lanes_apart(of_thread, lane_), set);
     ++round_;
-    Floats<kSums> sums;
+    if (plan_.team <= kFewWarps * kWarpSize && plan_.slices == 1) return add_few_warps(set);
+    float sum = receive(set);
+    if (plan_.meeting == Meeting::kCluster) sum = meet_in_cluster(sum);
+    if (plan_.meeting == Meeting::kGrid) sum = meet_in_grid(sum);
+    Floats<kSums> sums{};
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = kSums == 1 ? sum : __shfl_sync(kWholeWarp, sum, i);
     return sums;
@@ -84,35 +89,38 @@ class RowMailbox {
 
  private:
   static constexpr uint32_t kBlockBytes = kBlockSlots * sizeof(float);
+  static constexpr int kFewWarps = 4;
 
-  __device__ __forceinline__ static float& slot_at(uint32_t address) {
-    return *static_cast<float*>(__cvta_shared_to_generic(address));
+  // Gives each lane sum `lane % kSums`. Slots that no warp posts to stay zero.
+  __device__ __forceinline__ float receive(uint32_t set) const {
+    const float low = shared_at<float>(inbox_ + set);
+    return add_like_lanes<kSums>(kSums == 1 ? low : low + shared_at<float>(inbox_ + set + kBlockBytes / 2));
   }
 
-  // Slots that no warp posts to stay zero.
-  __device__ __forceinline__ float receive(uint32_t offset) const {
-    const float low = slot_at(inbox_ + offset);
-    return kSums == 1 ? low : low + slot_at(inbox_ + offset + kBlockBytes / 2);
+  __device__ __forceinline__ Floats<kSums> add_few_warps(uint32_t set) const {
+    struct alignas(16) Posted {
+      Floats<kSums> of_warps[kFewWarps];
+    };
+    const auto [of_warps] = shared_at<Posted>(inbox_ - lane_ * sizeof(float) + set);
+    return plus(plus(of_warps[0], of_warps[1]), plus(of_warps[2], of_warps[3]));
   }
 
-  __device__ __forceinline__ float meet_in_block(float of_warp) const {
-    const uint32_t set = round_ % 2 * kBlockBytes;
-    if (lane_ < kSums) slot_at(outbox_ + set) = of_warp;
-    // A barrier named at run time would reserve all sixteen, and so limit the blocks on a multiprocessor.
-    static_assert(kUsualRowBlock / (2 * kWarpSize) == 4);
-    if (plan_.teams == 1) {
-      __syncthreads();
-    } else if (team_index_ < 2) {
-      team_index_ == 0 ? sync_team<1>() : sync_team<2>();
-    } else {
-      team_index_ == 2 ? sync_team<3>() : sync_team<4>();
-    }
-    return receive(set);
+  __device__ __forceinline__ void meet_in_block(float of_warp, uint32_t set) const {
+    if (lane_ < kSums) shared_at<float>(outbox_ + set) = of_warp;
+#if __CUDA_ARCH__ == 900
+    asm volatile("bar.sync %0, %1;" ::"r"(team_index_ + 1), "r"(plan_.team) : "memory");
+#else
+    // A barrier named at run time reserves all sixteen. Hopper has enough for four blocks, and some GPUs for one.
+    static_assert(kTeamBarriers == 4);
+    sync_if_team<0>(), sync_if_team<1>(), sync_if_team<2>(), sync_if_team<3>();
+#endif
   }
 
-  template <int kBarrier>
-  __device__ __forceinline__ void sync_team() const {
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(plan_.team) : "memory");
+  template <int kTeam>
+  __device__ __forceinline__ void sync_if_team() const {
+    asm volatile("{ .reg .pred p; setp.eq.s32 p, %0, %1; @p bar.sync %2, %3; }" ::"r"(team_index_), "n"(kTeam),
+                 "n"(kTeam + 1), "r"(plan_.team)
+                 : "memory");
   }
 
   // A team in a cluster is its whole block, and the cluster's slots follow its own.
@@ -122,12 +130,30 @@ class RowMailbox {
     sm90::Barrier& barrier = barriers()[round_ % 2];
     if (threadIdx.x < plan_.slices * kSums) {
       if (threadIdx.x == 0) barrier.expecting(plan_.slices * kSums * sizeof(float));
-      const uint32_t slot = blockIdx.x % plan_.slices * kSums + lane_ % kSums;
+      const uint32_t slot = slice_ * kSums + lane_ % kSums;
       post(threadIdx.x / kSums, shared_address(memory_ + 1) + set + slot * sizeof(float), of_block, barrier);
     }
-    barrier.wait(round_ / 2);
+    barrier.wait((round_ - 1) / 2);
 #endif
     return receive(set);
+  }
+
+  // A post carries its round, and so needs no fence. Blocks start in order, and a row's are neighbours, so none waits
+  // for one that cannot start.
+  __device__ __forceinline__ float meet_in_grid(float of_block) const {
+    const uint32_t count = plan_.slices * kSums;
+    volatile uint64_t* posts = plan_.posts + (2 * plan_.by_slices.quotient(blockIdx.x) + round_ % 2) * count;
+    if (threadIdx.x < kSums) posts[slice_ * kSums + threadIdx.x] = uint64_t{round_} << 32 | __float_as_uint(of_block);
+    float sum = 0;
+#pragma unroll 1
+    for (uint32_t index = threadIdx.x; index < count; index += blockDim.x) {
+      uint64_t post;
+      do post = posts[index];
+      while (post >> 32 != round_);
+      sum += __uint_as_float(static_cast<uint32_t>(post));
+    }
+    meet_in_block(add_like_lanes<kSums>(sum), kBlockBytes);
+    return receive(kBlockBytes);
   }
 
   __device__ __forceinline__ sm90::Barrier* barriers() const { return reinterpret_cast<sm90::Barrier*>(memory_); }
@@ -141,7 +167,7 @@ class RowMailbox {
   }
 
   const RowPlan& plan_;
-  int team_index_;
+  int team_index_, slice_;
   uint32_t lane_;
   uint4* memory_;
   uint32_t inbox_ = 0, outbox_ = 0, round_ = 0;

@@ -3,58 +3,92 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
+#include <cstdlib>
 
-#include "kernels/common/alignment.h"
+#include "kernels/common/integer.h"
 
 namespace torchweld {
 
-constexpr int kThreadColumns = 16;
 constexpr int kBlockSlots = 64;        // the sums that a row adds up, times a team's warps or a cluster's blocks
 constexpr int kRingBytes = 96 * 1024;  // of all the blocks on a multiprocessor; every GPU since Ampere has that much
+constexpr int kUsualRowBlock = 256;
+constexpr int kTeamBarriers = 4, kMostSums = 4;
 
-// What a thread's part of one row takes in the ring.
-constexpr int staged_bytes(int element_bytes, Alignment alignment) {
-  return kThreadColumns * element_bytes + (alignment == Alignment::kAny ? 16 : 0);
+// The columns that a thread keeps of a row that it shares. In 16 bits, staged counts fill an odd number of words, so
+// that lanes meet different banks.
+constexpr int usual_columns(bool is_staged) { return is_staged ? 14 : 16; }
+constexpr int more_columns(bool is_staged) { return is_staged ? 22 : 24; }
+constexpr int kShortRow = 7;  // a thread has all of it
+
+// What a thread takes of a matrix at each turn.
+struct Dealing {
+  int columns;
+  bool is_staged;  // as elements, for rows of any alignment; or else as vectors
+  int batch = 1;   // rows
+
+  // What that takes in the ring, for each tensor. A warp's staged rows may start anywhere in a cache line.
+  constexpr int ring_bytes(int element_bytes) const {
+    return round_up(columns * batch * element_bytes + (is_staged ? 4 : 0), 16);
+  }
+
+  // The threads that hold a row, were it in one slice.
+  constexpr int threads_for(int width) const {
+    // A lone thread would load half a sector at a time.
+    const int needed = std::max(ceil_div(width, columns), !is_staged && width > columns / 2 ? 2 : 1);
+    return needed <= 32 ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed))) : round_up(needed, 32);
+  }
+};
+
+// A smaller team has no room to stage its row apart from the others.
+constexpr int kLeastTeamForGaps = 4;
+
+// Of the two counts of columns, the one with which a multiprocessor holds more rows, given the threads that it holds.
+inline Dealing deal_shared_rows(int width, bool is_staged, int usual_threads, int threads_with_more) {
+  const Dealing usual{usual_columns(is_staged), is_staged}, more{more_columns(is_staged), is_staged};
+  const int usual_rows = usual_threads / usual.threads_for(width),
+            more_rows = threads_with_more / more.threads_for(width);
+  return more_rows > usual_rows || (usual_rows == 0 && is_staged) ? more : usual;
 }
 
 // Where the slices of one row add up their sums.
 enum class Meeting {
   kNowhere,  // there is one slice, or nothing to add
   kCluster,
+  kGrid,       // each block posts to global memory, and waits there for the others
   kWorkspace,  // with one more launch for each round
 };
 
 // A row is cut into `slices`, each held by a `team` of threads. A block has `teams`, which take adjacent rows: a group.
 // Each slice has `runs` blocks, which take the groups in turn.
 struct RowPlan {
+  Dealing dealing;
   int team, teams, slices, runs;
   Meeting meeting;
-  int period;  // of runs, after which a team meets the same phase again
+  Divisor by_team, by_slices;
+  int row_step, least_turns, longer_runs;
+  uint64_t* posts;  // [runs, 2, slices, sums], zeroed, if the slices meet in the grid
+  bool is_dense;    // whether, in every tensor, each row starts where the last one ends
 
   TORCHWELD_HOST_DEVICE int threads() const { return team * teams; }
   TORCHWELD_HOST_DEVICE int warps() const { return threads() / 32 * slices * runs; }
-  TORCHWELD_HOST_DEVICE int slice_width() const { return team * kThreadColumns; }
-  TORCHWELD_HOST_DEVICE int turns(int run, int rows) const { return ceil_div(ceil_div(rows, teams) - run, runs); }
-  TORCHWELD_HOST_DEVICE int first_row(int run, int team_index) const { return run * teams + team_index; }
-  TORCHWELD_HOST_DEVICE int row_step() const { return runs * teams; }
+  TORCHWELD_HOST_DEVICE int group_rows() const { return teams * dealing.batch; }
+  TORCHWELD_HOST_DEVICE int turns(int run) const { return least_turns + (run < longer_runs); }
   TORCHWELD_HOST_DEVICE int cluster() const { return meeting == Meeting::kCluster ? slices : 1; }
 
-  // Takes at most `wanted` runs, unless a team's rows could then not all have one phase.
-  void set_runs(int wanted, int rows) {
-    const int groups = ceil_div(rows, teams);
-    runs = wanted >= groups ? groups : std::min(groups, std::max(period, wanted / period * period));
+  // A team's batch takes every 32nd of its warp's rows.
+  TORCHWELD_HOST_DEVICE int first_row(int run, int team_index) const {
+    return run * group_rows() + team_index / 32 * 32 * dealing.batch + team_index % 32;
   }
 
-  // Keeps as many of the runs as finish soonest when only `resident` fit the GPU at a time.
-  void fit_runs(int resident, int rows) {
-    constexpr int kStartCost = 6;  // in turns
-    const auto cost = [&](int count) {
-      return int64_t{ceil_div(count, resident)} * (ceil_div(rows, count * teams) + kStartCost);
-    };
-    for (int count = runs / period * period; count > 0; count -= period) {
-      if (cost(count) <= cost(runs)) runs = count;
-    }
+  int post_count() const { return meeting == Meeting::kGrid ? runs * 2 * slices * kMostSums : 0; }
+  bool needs_dense_rows() const { return dealing.is_staged && team < kLeastTeamForGaps; }
+
+  void set_runs(int wanted, int rows) {
+    const int groups = ceil_div(rows, group_rows());
+    runs = std::clamp(wanted, 1, groups);
+    row_step = runs * group_rows();
+    least_turns = groups / runs;
+    longer_runs = groups % runs;
   }
 
   // After the ring come two barriers, and two sets of slots for each team that spans warps and for the cluster.
@@ -63,28 +97,28 @@ struct RowPlan {
   }
 };
 
-struct RowShape {
-  int rows, width, element_bytes;
-  Alignment alignment;
-
-  int dealt_width() const { return alignment == Alignment::kInPhase ? width_with_phase(width, element_bytes) : width; }
-};
-
-constexpr int kUsualRowBlock = 256;
+// The block size nearest to the usual one, of those that keep the most threads resident.
+inline int teams_in_block(int team, int resident_threads) {
+  const int least = std::max(1, 32 / team), most = team > 32 ? kTeamBarriers : 2 * kUsualRowBlock / team;
+  const auto merit = [&](int teams) {
+    const int threads = teams * team;
+    return std::pair(resident_threads / threads * threads, -std::abs(threads - kUsualRowBlock));
+  };
+  int best = least;
+  for (int teams = 2 * least; teams <= most; teams += least) best = merit(teams) > merit(best) ? teams : best;
+  return best;
+}
 
 // The blocks fill the GPU once. If there are several slices, the caller says where they meet.
-inline RowPlan plan_rows(const RowShape& shape, int largest_team, int resident_threads, int multiprocessors) {
-  constexpr int kWarp = 32;
-  const int width = shape.dealt_width(), vector = 16 / shape.element_bytes;
-  // A lone thread would load half a sector at a time.
-  const int needed = std::max(ceil_div(width, kThreadColumns), width > kThreadColumns / 2 ? 2 : 1);
-  RowPlan plan{.slices = ceil_div(needed, largest_team)};
-  plan.team = needed <= kWarp ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)))
-                              : round_up(ceil_div(needed, plan.slices), kWarp);
-  plan.teams = std::max(1, kUsualRowBlock / plan.team);
-  plan.period =
-      shape.alignment == Alignment::kInPhase ? vector / std::gcd(shape.width % vector * plan.teams, vector) : 1;
-  plan.set_runs(multiprocessors * (resident_threads / plan.threads()) / plan.slices, shape.rows);
+inline RowPlan plan_rows(int rows, int width, const Dealing& dealing, int largest_team, int resident_threads,
+                         int multiprocessors) {
+  const int threads = dealing.threads_for(width);
+  RowPlan plan{.dealing = dealing, .slices = ceil_div(threads, largest_team)};
+  plan.team = plan.slices == 1 ? threads : round_up(ceil_div(threads, plan.slices), 32);
+  plan.teams = plan.slices == 1 ? teams_in_block(plan.team, resident_threads) : 1;
+  plan.by_team = Divisor::of(plan.team);
+  plan.by_slices = Divisor::of(plan.slices);
+  plan.set_runs(multiprocessors * (resident_threads / plan.threads()) / plan.slices, rows);
   return plan;
 }
 

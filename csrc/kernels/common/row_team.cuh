@@ -1,137 +1,157 @@
 // The core of the kernels that stream rows: which rows and columns a thread has, and how a row's threads add things up.
 #pragma once
 
-#include "kernels/common/row_feed.cuh"
 #include "kernels/common/row_mailbox.cuh"
+#include "kernels/common/staged_rows.cuh"
 
 namespace torchweld {
 
-using RowValues = Floats<kThreadColumns>;
-
-__device__ __forceinline__ float sum_of(const RowValues& x) {
-  float even = 0, odd = 0;
+template <int kCount>
+__device__ __forceinline__ float sum_of(const Floats<kCount>& x) {
+  float sums[2] = {};
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; i += 2) even += x[i], odd += x[i + 1];
-  return even + odd;
+  for (int i = 0; i < kCount; ++i) sums[i % 2] = i < 2 ? x[i] : sums[i % 2] + x[i];
+  return kCount > 1 ? sums[0] + sums[1] : sums[0];
 }
 
-__device__ __forceinline__ float dot(const RowValues& x, const RowValues& y) {
-  float even = 0, odd = 0;
+template <int kCount>
+__device__ __forceinline__ float dot(const Floats<kCount>& x, const Floats<kCount>& y) {
+  float sums[2] = {};
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; i += 2) even = fmaf(x[i], y[i], even), odd = fmaf(x[i + 1], y[i + 1], odd);
-  return even + odd;
+  for (int i = 0; i < kCount; ++i) sums[i % 2] = i < 2 ? x[i] * y[i] : fmaf(x[i], y[i], sums[i % 2]);
+  return kCount > 1 ? sums[0] + sums[1] : sums[0];
 }
 
-__device__ __forceinline__ RowValues times(RowValues a, const RowValues& b) {
+template <int kCount>
+__device__ __forceinline__ Floats<kCount> times(Floats<kCount> a, const Floats<kCount>& b) {
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) a[i] *= b[i];
+  for (int i = 0; i < kCount; ++i) a[i] *= b[i];
   return a;
 }
 
-// Adds `rows` rows of each parameter's gradient, `row_of(parameter, row)`, in order, into its `partials` from `first`,
-// unless that is null. The block shares the `columns`.
-template <int kCount, class RowOf>
-__device__ __forceinline__ void add_staged_partials(float* const (&partials)[kCount], int64_t first, Range columns,
-                                                    int rows, const RowOf& row_of) {
-#pragma unroll 1
-  for (int column = columns.begin + threadIdx.x; column < columns.end; column += blockDim.x) {
-    double sums[kCount] = {};  // of up to 1024 in a row
-#pragma unroll 4
-    for (int row = 0; row < rows; ++row) {
-#pragma unroll
-      for (int index = 0; index < kCount; ++index) sums[index] += row_of(index, row)[column];
-    }
-#pragma unroll
-    for (int index = 0; index < kCount; ++index) {
-      if (partials[index]) partials[index][first + column] = static_cast<float>(sums[index]);
-    }
-  }
-}
-
-// A row's threads add up `kSums` numbers at a time.
-template <class T, Alignment kAlignment, int kSums>
+// The first three parameters repeat the plan's Dealing. A row's threads add up `kSums` numbers at a time.
+template <class T, int kColumns, bool kStaged, int kBatch, int kSums>
 class RowTeam {
+  using Mine = std::conditional_t<kStaged, StagedColumns<T, kColumns, kBatch>, Columns<T, kColumns>>;
+  static constexpr bool kIsAlone = kColumns <= kShortRow;
+
  public:
-  // The first three must be kernel parameters, which then take no registers.
-  __device__ __forceinline__ RowTeam(const RowPlan& plan, const int& rows, const int& width, int ring_bytes_per_thread)
+  using Values = Floats<kColumns>;
+
+  // The first three must be kernel parameters, which then take no registers. The last `buffers` tensors' worth of the
+  // ring are for staged results.
+  __device__ __forceinline__ RowTeam(const RowPlan& plan, const int& rows, const int& width, int ring_bytes_per_thread,
+                                     int buffers)
       : plan_(plan),
         rows_(rows),
         width_(width),
-        run_(blockIdx.x / plan.slices),
-        index_(threadIdx.x / plan.team),
-        first_column_(first_column_of(index_)),
-        columns_(deal_columns()),
-        mailbox_(plan, index_, ring() + blockDim.x * (ring_bytes_per_thread / sizeof(uint4))) {}
+        run_(plan.by_slices.quotient(blockIdx.x)),
+        slice_(blockIdx.x - run_ * plan.slices),
+        index_(kIsAlone ? threadIdx.x : plan.by_team.quotient(threadIdx.x)),
+        mailbox_(plan, index_, slice_, ring() + blockDim.x * ring_bytes_per_thread / sizeof(uint4)) {
+    const int thread = kIsAlone ? 0 : threadIdx.x - index_ * plan.team;
+    if constexpr (kStaged) {
+      first_column_ = kIsAlone ? 0 : slice_columns().begin + thread / kWarpSize * kWarpSize * kColumns;
+      columns_ = Mine::of(kIsAlone ? 1 : min(plan.team, kWarpSize), min(width - first_column_, kWarpSize * kColumns));
+      buffers_ = shared_address(ring()) + blockDim.x * ring_bytes_per_thread -
+                 (threadIdx.x / kWarpSize + 1) * buffers * Mine::kWarpBytes;
+    } else {
+      first_column_ = slice_columns().begin;
+      columns_ = {thread, plan.team, slice_columns().size()};
+    }
+  }
 
-  __device__ __forceinline__ int turns() const { return plan_.turns(run_, rows_); }
-  __device__ __forceinline__ int first_column() const { return first_column_; }
+  __device__ __forceinline__ int turns() const { return plan_.turns(run_); }
+  __device__ __forceinline__ int slice() const { return slice_; }
   __device__ __forceinline__ bool has_column(int i) const { return columns_.has(i); }
-  __device__ __forceinline__ bool is_leader() const { return columns_.thread == 0; }
+  __device__ __forceinline__ bool is_leader() const { return threadIdx.x == index_ * plan_.team; }
 
   // All teams take equally many turns, since they may share a warp. A row past the last reads as zero.
   __device__ __forceinline__ int first_row() const { return plan_.first_row(run_, index_); }
   __device__ __forceinline__ bool exists(int row) const { return row < rows_; }
 
-  template <int kTensors, int kDepth, class Cursor>
-  __device__ __forceinline__ auto feed(int takes, const Cursor& cursor) const {
-    return feed_rows<kTensors, kDepth>(columns_, ring(), takes, cursor);
+  // A cursor starts at this row.
+  __device__ __forceinline__ int first_fed_row() const {
+    if constexpr (kStaged) return first_row() - (plan_.is_dense ? columns_.row_in_warp() : 0);
+    return first_row();
   }
 
-  __device__ __forceinline__ RowValues parameter(const AnyFloats& tensor) const {
+  // Of a source in row 0: the thread's first vector, or its warp's stretch.
+  __device__ __forceinline__ const char* start_in(const void* tensor) const {
+    const uint32_t column = first_column_ + (kStaged ? 0 : columns_[0]);
+    return reinterpret_cast<const char*>(static_cast<const T*>(tensor) + column);
+  }
+
+  template <int kTensors, int kDepth, class Cursor>
+  __device__ __forceinline__ auto feed(int turns, const Cursor& cursor) const {
+    if constexpr (kStaged) {
+      return StagedFeed<T, kColumns, kBatch, kTensors, kDepth, Cursor>(columns_, kIsAlone || plan_.is_dense, ring(),
+                                                                       turns, cursor);
+    } else {
+      return VectorFeed<T, kColumns, kTensors, kDepth, Cursor>(columns_, ring(), turns, cursor);
+    }
+  }
+
+  __device__ __forceinline__ Values parameter(const AnyFloats& tensor) const {
     return columns_.parameter(tensor, first_column_);
   }
 
-  __device__ __forceinline__ void store(void* result, int row, const RowValues& values) const {
-    if (!exists(row)) return;
-    T* start = static_cast<T*>(result) + int64_t{row} * width_ + first_column_;
-    if (kAlignment == Alignment::kAny && plan_.team >= kWarpSize) {
-      Mine{columns_.thread, kWarpSize, columns_.width}.store(start, values);  // whose offsets are then constants
+  // `row` is the first of the batch. Results that are stored in one turn of a batch need a `buffer` each.
+  __device__ __forceinline__ void store(void* result, int row, const Values& values, int in_batch = 0,
+                                        int buffer = 0) const {
+    if constexpr (kStaged) row -= columns_.row_in_warp();
+    const uint64_t offset = uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(width_ * sizeof(T));
+    T* start = reinterpret_cast<T*>(pinned(const_cast<char*>(start_in(result)) + offset));
+    if constexpr (kStaged) {
+      store_staged(columns_, buffers_ + buffer * Mine::kWarpBytes, start, rows_ - row, in_batch, values);
     } else {
-      columns_.store(start, values);
+      columns_.store_own(start, values, exists(row));
     }
   }
 
   // Over the whole row, or only this slice if slices meet in the workspace. The whole team, and the whole warp, must
   // call.
   __device__ __forceinline__ Floats<kSums> add_row(const Floats<kSums>& of_thread) {
+    if constexpr (kIsAlone) return of_thread;
     return plan_.team <= kWarpSize ? add_lanes(of_thread, plan_.team) : mailbox_.add_threads(of_thread);
   }
 
-  // Adds the teams' gradients of each parameter into this run's row of its `partials`. It overwrites the ring, at 64
-  // bytes a thread for each.
+  // Adds the teams' gradients of each parameter, in order, into this run's row of its `partials`, unless that is null.
+  // It overwrites the ring, at a float for each column of each.
   template <int kCount>
   __device__ __forceinline__ void leave_partials(float* const (&partials)[kCount],
-                                                 const RowValues (&gradients)[kCount]) const {
+                                                 const Values (&gradients)[kCount]) const {
+    const Range columns = slice_columns();
     const auto of_team = [&](int parameter, int team) {
-      return reinterpret_cast<float*>(ring()) + (parameter * plan_.teams + team) * plan_.slice_width();
+      return reinterpret_cast<float*>(ring()) + (parameter * plan_.teams + team) * columns.size() - columns.begin;
     };
     wait_for_copies<0>();
     __syncthreads();
 #pragma unroll
-    for (int index = 0; index < kCount * kThreadColumns; ++index) {
-      const int parameter = index / kThreadColumns, i = index % kThreadColumns;
-      of_team(parameter, index_)[columns_[i]] = gradients[parameter][i];
+    for (int index = 0; index < kCount * kColumns; ++index) {
+      const int parameter = index / kColumns, i = index % kColumns;
+      if (columns_.has(i)) of_team(parameter, index_)[first_column_ + columns_[i]] = gradients[parameter][i];
     }
     __syncthreads();
-    // Several teams have one slice, but may differ in phase.
-    const int end = plan_.teams > 1 ? width_ : first_column_ + columns_.width;
-    add_staged_partials(partials, int64_t{run_} * width_, {max(first_column_, 0), end}, plan_.teams,
-                        [&](int parameter, int team) { return of_team(parameter, team) - first_column_of(team); });
+#pragma unroll 1
+    for (int column = columns.begin + threadIdx.x; column < columns.end; column += blockDim.x) {
+      double sums[kCount] = {};
+#pragma unroll 4
+      for (int team = 0; team < plan_.teams; ++team) {
+#pragma unroll
+        for (int parameter = 0; parameter < kCount; ++parameter) sums[parameter] += of_team(parameter, team)[column];
+      }
+#pragma unroll
+      for (int parameter = 0; parameter < kCount; ++parameter) {
+        if (partials[parameter]) partials[parameter][int64_t{run_} * width_ + column] = sums[parameter];
+      }
+    }
   }
 
  private:
-  using Mine = Columns<T, kThreadColumns, kAlignment>;
-
-  __device__ __forceinline__ int first_column_of(int team) const {
-    const int phase = Mine::kHasEdges ? phase_of(plan_.first_row(run_, team), width_, sizeof(T)) : 0;
-    return blockIdx.x % plan_.slices * plan_.slice_width() - phase;
-  }
-
-  __device__ __forceinline__ Mine deal_columns() const {
-    const int thread = threadIdx.x % plan_.team, width = min(plan_.slice_width(), width_ - first_column_);
-    if (kAlignment != Alignment::kAny) return {thread, plan_.team, width, Mine::kHasEdges ? max(-first_column_, 0) : 0};
-    // Each warp has one stretch.
-    return {thread / kWarpSize * kWarpSize * kThreadColumns + thread % kWarpSize, min(plan_.team, kWarpSize), width};
+  __device__ __forceinline__ Range slice_columns() const {
+    const int size = plan_.team * kColumns;
+    return {slice_ * size, min((slice_ + 1) * size, width_)};
   }
 
   __device__ __forceinline__ static uint4* ring() {
@@ -141,8 +161,9 @@ class RowTeam {
 
   const RowPlan& plan_;
   const int &rows_, &width_;
-  int run_, index_, first_column_;
+  int run_, slice_, index_, first_column_;
   Mine columns_;
+  uint32_t buffers_;
   RowMailbox<kSums> mailbox_;
 };
 

@@ -1,8 +1,9 @@
-// Backward of embedding, from the tokens in the order of their ids. Each row of the gradient is written once.
+// Backward of embedding, from the tokens in the order of their ids.
 //
 // Tiling:  a thread keeps 32 bytes of a row. `sum_pieces` adds up each piece that holds one id only, so that a
 //          frequent id is spread over the GPU. In `write_rows`, the team at the start of each id's run adds its
-//          pieces and its other tokens, in order. The blocks after those zero the rows that no token named.
+//          pieces and its other tokens, in order. The blocks after those zero the rows that no token named; if rows
+//          are not aligned, the whole gradient is zeroed first.
 // Memory:  registers only; in global memory, a float32 row for each piece and an integer for each row.
 #include <array>
 
@@ -23,11 +24,11 @@ template <class T, bool kAligned>
 class RowSum {
   static constexpr int kCount = 2 * kVectorSize<T>;
   // The gradient's row is in phase with itself, and the others are fetched to match.
-  using Mine = Columns<T, kCount, kAligned ? Alignment::kAligned : Alignment::kInPhase>;
+  using Mine = Columns<T, kCount>;
 
  public:
   __device__ __forceinline__ RowSum(const BackwardParams& params, int thread, uint32_t id)
-      : params_(params), id_(id), columns_{thread, params.team, params.width + phase(), phase()} {}
+      : params_(params), id_(id), columns_{thread, params.team, params.width + phase()} {}
 
   __device__ __forceinline__ void add_tokens(int begin, int end) {
     const T* grad_out = static_cast<const T*>(params_.grad_out);
@@ -60,7 +61,16 @@ class RowSum {
   __device__ __forceinline__ void store_piece(int piece) const { of_piece().store(piece_row(piece), sum_); }
 
   __device__ __forceinline__ void store_row() const {
-    columns_.store(static_cast<T*>(params_.grad_weight) + int64_t{id_} * params_.width - phase(), sum_);
+    T* row = static_cast<T*>(params_.grad_weight) + int64_t{id_} * params_.width - phase();
+    if constexpr (kAligned) {
+      columns_.store(row, sum_);
+    } else {
+#pragma unroll
+      for (int piece = 0; piece < Mine::kPieces; ++piece) {
+        const int start = columns_.start_of(piece);
+        store_part(Mine::pack(sum_, piece), row + start, phase() - start, columns_.width - start);
+      }
+    }
   }
 
  private:
@@ -70,8 +80,10 @@ class RowSum {
     if constexpr (kAligned) {
       return columns_.fetch(row, exists);
     } else {
+      const T* end =
+          static_cast<const T*>(params_.grad_out) + (params_.tokens - 1) * params_.grad_out_stride + params_.width;
       const auto piece = [&](int index) {
-        return exists ? LooseVector<T>::fetch(row, columns_.start_of(index) - phase(), params_.width)
+        return exists ? LooseVector<T>::fetch(row, columns_.start_of(index) - phase(), params_.width, end)
                       : LooseVector<T>{};
       };
       return std::array{piece(0), piece(1)};
@@ -98,7 +110,7 @@ class RowSum {
 };
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) sum_pieces(const __grid_constant__ BackwardParams params) {
+__global__ void __launch_bounds__(kThreads) sum_pieces(const __grid_constant__ BackwardParams params, RowLength team) {
   const uint32_t* ids = params.sorted.ids;
   for (int64_t place = int64_t{blockIdx.x} * kThreads + threadIdx.x; place < params.tokens;
        place += int64_t{gridDim.x} * kThreads) {
@@ -106,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) sum_pieces(const __grid_constant__ B
     if (ends_run && has_gradient(params, ids[place])) params.run_ends[ids[place]] = place + 1;
   }
 
-  const auto [piece, thread] = Cells<1>(blockIdx.x, params.team)[0];
+  const auto [piece, thread] = Cells<1>(blockIdx.x, team)[0];
   if (piece >= params.tokens / params.piece_size) return;
   const int begin = piece * params.piece_size, end = begin + params.piece_size;
   if (ids[begin] != ids[end - 1] || !has_gradient(params, ids[begin])) return;
@@ -116,8 +128,8 @@ __global__ void __launch_bounds__(kThreads) sum_pieces(const __grid_constant__ B
 }
 
 template <class T, bool kAligned>
-__device__ __forceinline__ void sum_run(const BackwardParams& params) {
-  const auto [begin, thread] = Cells<1>(blockIdx.x, params.team)[0];
+__device__ __forceinline__ void sum_run(const BackwardParams& params, const RowLength& team) {
+  const auto [begin, thread] = Cells<1>(blockIdx.x, team)[0];
   if (begin >= params.tokens) return;
   const uint32_t id = params.sorted.ids[begin];
   if ((begin > 0 && params.sorted.ids[begin - 1] == id) || !has_gradient(params, id)) return;
@@ -130,9 +142,9 @@ __device__ __forceinline__ void sum_run(const BackwardParams& params) {
   sum.store_row();
 }
 
-// The gradient is dense and starts aligned, so odd rows are zeroed by vectors too, but for their edges.
 template <class T>
-__device__ __forceinline__ void zero_absent_rows(const BackwardParams& params, uint32_t block, int vectors) {
+__device__ __forceinline__ void zero_absent_rows(const BackwardParams& params, uint32_t block,
+                                                 const RowLength& vectors) {
   const Cells<kZerosPerThread> cells(block, vectors);
   bool absent[kZerosPerThread];
 #pragma unroll
@@ -141,21 +153,16 @@ __device__ __forceinline__ void zero_absent_rows(const BackwardParams& params, u
   }
 #pragma unroll
   for (int i = 0; i < kZerosPerThread; ++i) {
-    if (!absent[i]) continue;
-    const int vector = cells[i].column;
     T* row = static_cast<T*>(params.grad_weight) + cells[i].row * params.width;
-    const Peeled<T> peeled(row, params.width);
-    if (vector < peeled.vectors) Vector<T>{}.store(row + peeled.head + vector * kVectorSize<T>);
-#pragma unroll 1
-    for (int edge = vector; edge < peeled.edges(); edge += vectors) row[peeled.edge(edge)] = T{};
+    Vector<T>{}.store_if(absent[i], row + cells[i].column * kVectorSize<T>);
   }
 }
 
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 3)
-    write_rows(const __grid_constant__ BackwardParams params, uint32_t run_blocks, int vectors) {
+    write_rows(const __grid_constant__ BackwardParams params, RowLength team, uint32_t run_blocks, RowLength vectors) {
   if (blockIdx.x < run_blocks) {
-    sum_run<T, kAligned>(params);
+    sum_run<T, kAligned>(params, team);
   } else {
     zero_absent_rows<T>(params, blockIdx.x - run_blocks, vectors);
   }
@@ -163,13 +170,15 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 template <class T, bool kAligned>
 cudaError_t launch_with(const BackwardParams& params, cudaStream_t stream) {
+  const RowLength team(params.team);
   const int64_t piece_blocks =
       std::max(Cells<1>::blocks(params.tokens / params.piece_size, params.team), Cells<4>::blocks(params.tokens, 1));
-  TORCHWELD_TRY(launch(sum_pieces<T, kAligned>, {piece_blocks, kThreads}, stream, params));
+  TORCHWELD_TRY(launch(sum_pieces<T, kAligned>, {piece_blocks, kThreads}, stream, params, team));
   const int vectors = ceil_div(params.width, kVectorSize<T>);
   const int64_t run_blocks = Cells<1>::blocks(params.tokens, params.team);
-  const Grid grid{run_blocks + Cells<kZerosPerThread>::blocks(params.rows, vectors), kThreads};
-  return launch(write_rows<T, kAligned>, grid, stream, params, run_blocks, vectors);
+  if (!kAligned) TORCHWELD_TRY(cudaMemsetAsync(params.grad_weight, 0, sizeof(T) * params.rows * params.width, stream));
+  const Grid grid{run_blocks + (kAligned ? Cells<kZerosPerThread>::blocks(params.rows, vectors) : 0), kThreads};
+  return launch(write_rows<T, kAligned>, grid, stream, params, team, run_blocks, RowLength(vectors));
 }
 
 }  // namespace

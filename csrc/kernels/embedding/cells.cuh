@@ -14,6 +14,14 @@ struct Cell {
   uint32_t column;
 };
 
+// In cells.
+struct RowLength {
+  uint32_t count;
+  Divisor divisor;
+
+  explicit RowLength(int cells) : count(cells), divisor(Divisor::of(cells)) {}
+};
+
 // A block takes `kPerThread * kThreads` consecutive cells.
 template <int kPerThread>
 class Cells {
@@ -22,20 +30,19 @@ class Cells {
     return ceil_div(rows * columns, kPerThread * kThreads);
   }
 
-  __device__ __forceinline__ Cells(uint32_t block, uint32_t columns)
-      : columns_(columns), first_(cell_at(uint64_t{block} * kPerThread * kThreads, columns)) {}
+  __device__ __forceinline__ Cells(uint32_t block, const RowLength& columns) : columns_(columns) {
+    const uint64_t index = uint64_t{block} * kPerThread * kThreads;
+    first_.row = index < 1u << 31 ? columns.divisor.quotient(index) : index / columns.count;
+    first_.column = index - first_.row * columns.count;
+  }
 
   __device__ __forceinline__ Cell operator[](int index) const {
-    const uint32_t column = first_.column + threadIdx.x + index * kThreads;
-    return {first_.row + column / columns_, column % columns_};
+    const uint32_t column = first_.column + threadIdx.x + index * kThreads, rows = columns_.divisor.quotient(column);
+    return {first_.row + rows, column - rows * columns_.count};
   }
 
  private:
-  __device__ __forceinline__ static Cell cell_at(uint64_t index, uint32_t columns) {
-    return {static_cast<int64_t>(index / columns), static_cast<uint32_t>(index % columns)};
-  }
-
-  uint32_t columns_;
+  RowLength columns_;
   Cell first_;  // of the block
 };
 

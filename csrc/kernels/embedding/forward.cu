@@ -17,7 +17,7 @@ using Word = uint16_t;
 
 template <bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    gather(const __grid_constant__ ForwardParams params, int width, int vectors) {
+    gather(const __grid_constant__ ForwardParams params, int width, RowLength vectors) {
   const Cells<kCount> cells(blockIdx.x, vectors);
   int64_t ids[kCount] = {};
 #pragma unroll
@@ -31,14 +31,17 @@ __global__ void __launch_bounds__(kThreads)
   const auto start_of = [&](const Cell& cell) -> int {
     return cell.column * kVectorSize<Word> - (kAligned ? 0 : phase_of(cell.row, width, sizeof(Word)));
   };
+  const auto row_at = [&](int64_t id) {
+    return static_cast<const Word*>(params.weight) + id * (params.stride_bytes / int{sizeof(Word)});
+  };
   std::conditional_t<kAligned, Vector<Word>, LooseVector<Word>> fetched[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const Word* row = static_cast<const Word*>(params.weight) + ids[i] * (params.stride_bytes / int{sizeof(Word)});
+    const Word* row = row_at(ids[i]);
     if constexpr (kAligned) {
       fetched[i] = {__ldg(reinterpret_cast<const uint4*>(row + start_of(cells[i])))};
     } else {
-      fetched[i] = LooseVector<Word>::fetch(row, start_of(cells[i]), width);
+      fetched[i] = LooseVector<Word>::fetch(row, start_of(cells[i]), width, row_at(params.rows - 1) + width);
     }
   }
 #pragma unroll
@@ -61,7 +64,7 @@ cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
   const int width = params.row_bytes / sizeof(Word);
   const int vectors = ceil_div(width_with_phase(width, sizeof(Word)), kVectorSize<Word>);
   const Grid grid{Cells<kCount>::blocks(params.tokens, vectors), kThreads};
-  return launch(aligned ? gather<true> : gather<false>, grid, stream, params, width, vectors);
+  return launch(aligned ? gather<true> : gather<false>, grid, stream, params, width, RowLength(vectors));
 }
 
 }  // namespace torchweld::embedding

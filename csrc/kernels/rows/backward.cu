@@ -2,7 +2,7 @@
 //
 // Tiling:  as in forward.cu, with fewer threads. A thread also keeps its columns' parameter gradients.
 //          Each block leaves one row of partial sums, and a second kernel adds those in order.
-// Memory:  96 KB a multiprocessor of rows on their way in, in which a block's teams add their gradients at the end.
+// Memory:  96 KB a multiprocessor of rows on their way, in which a block's teams add their gradients at the end.
 #include "kernels/common/column_sums.h"
 #include "kernels/rows/formulas.cuh"
 #include "kernels/rows/launch.cuh"
@@ -12,7 +12,7 @@ namespace {
 
 // Normalises `x`, and turns `gradient` from that of the weighted row into that of the input. `on_column(i)` is called
 // between the two.
-template <bool kCentered, class Team, class OnColumn>
+template <bool kCentered, class Team, class Values, class OnColumn>
 __device__ __forceinline__ bool through_norm(Team& team, int row, const Params& params, const Values& weight, Values& x,
                                              Values& gradient, const OnColumn& on_column) {
   const auto along_input = [&] { return dot(times(gradient, x), weight); };
@@ -31,7 +31,7 @@ __device__ __forceinline__ bool through_norm(Team& team, int row, const Params& 
   const float scale = inverse_deviation(means[1], mean, team.exists(row) ? params.eps : 1);
   const float slope = (means[2] - mean * offset) * scale;
 #pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) {
+  for (int i = 0; i < Team::kVariant.dealing.columns; ++i) {
     x[i] = kCentered ? fmaf(x[i], scale, -mean * scale) : x[i] * scale;
     on_column(i);
     gradient[i] = fmaf(-x[i], slope, gradient[i] * weight[i] - offset) * scale;
@@ -39,60 +39,27 @@ __device__ __forceinline__ bool through_norm(Team& team, int row, const Params& 
   return true;
 }
 
-struct alignas(16) RowTerms {
-  float scale, slope, mean, offset;
-};
-
-template <bool kCentered, class T, Formula kFormula, class OnColumn>
-__device__ __forceinline__ bool through_norm(TileTeam<T, kFormula, true>& team, int tile, const Params& params,
-                                             const Values& weight, Values& x, Values& gradient,
-                                             const OnColumn& on_column) {
-  const auto describe = [&](const auto& row) {
-    const float origin = origin_of<kCentered>(row);
-    const auto means = row.template average < kCentered
-                           ? 4
-                           : 2 > ([&](int column, auto& sums) {
-                               const float distance = row.at(team.kInput, column) - origin;
-                               float weighted = row.at(team.kGradOut, column) * row.weight_at(column);
-                               if constexpr (kFormula == Formula::kGatedRmsNorm)
-                                 weighted *= open_gate<T>(row.at(team.kGate, column), params.gate_is_silu).value;
-                               sums[0] = fmaf(distance, distance, sums[0]);
-                               sums[1] = fmaf(weighted, distance, sums[1]);
-                               if constexpr (kCentered) sums[2] += distance, sums[3] += weighted;
-                             });
-    const float mean = kCentered ? means[2 * kCentered] : 0, offset = kCentered ? means[3 * kCentered] : 0;
-    const float scale = inverse_deviation(means[0], mean, row.exists ? params.eps : 1);
-    return RowTerms{scale, (means[1] - mean * offset) * scale, origin + mean, offset};
-  };
-  team.for_each_with_row(tile, describe, [&](int i, const RowTerms& row) {
-    x[i] = (kCentered ? x[i] - row.mean : x[i]) * row.scale;
-    on_column(i);
-    gradient[i] = fmaf(-x[i], row.slope, gradient[i] * weight[i] - (kCentered ? row.offset : 0)) * row.scale;
-  });
-  return true;
-}
-
 template <class Mine>
-__global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
+__global__ void __launch_bounds__(Mine::kVariant.threads_in_cluster(), 1)
     backward(const __grid_constant__ Params params) {
   using T = typename Mine::Element;
-  constexpr Variant kVariant = Mine::kVariant;
+  using Values = typename Mine::Values;
+  static constexpr Variant kVariant = Mine::kVariant;
   constexpr Formula kFormula = kVariant.formula;
+  constexpr int kColumns = kVariant.dealing.columns;
   Mine team(params);
-  auto&& feed = team.start_feed();
+  auto feed = team.start_feed();
   const Values weight = weight_of(team, params);
   const float alpha = kFormula == Formula::kDyt ? load(params.alpha, 0) : 0;
   Values grad_weight{}, grad_bias{};
   float grad_alpha = 0;
 
-  for (int turns = team.turns(), row = team.first_row(); turns > 0; --turns, row += params.plan.row_step()) {
-    Values inputs[Mine::kInputs];
-    feed.take(inputs);
+  team.for_each_row(feed, [&](int row, Values(&inputs)[Mine::kInputs], const auto& store) {
     Values &x = inputs[Mine::kInput], &gradient = inputs[Mine::kGradOut];
-    Values grad_gate;  // still to be multiplied by what the gate multiplied
+    [[maybe_unused]] Values grad_gate;  // still to be multiplied by what the gate multiplied
     if constexpr (kVariant.is_gated()) {
 #pragma unroll
-      for (int i = 0; i < kThreadColumns; ++i) {
+      for (int i = 0; i < kColumns; ++i) {
         const Gate gate = open_gate<T>(inputs[Mine::kGate][i], params.gate_is_silu);
         grad_gate[i] = gradient[i] * gate.slope;
         gradient[i] *= gate.value;
@@ -107,10 +74,10 @@ __global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
 
     if constexpr (kFormula == Formula::kSwiglu) {
 #pragma unroll
-      for (int i = 0; i < kThreadColumns; ++i) grad_gate[i] *= x[i];
+      for (int i = 0; i < kColumns; ++i) grad_gate[i] *= x[i];
     } else if constexpr (kFormula == Formula::kDyt) {
 #pragma unroll
-      for (int i = 0; i < kThreadColumns; ++i) {
+      for (int i = 0; i < kColumns; ++i) {
         const float input = x[i];
         x[i] = tanh_for<T>(alpha * input);
         through_parameters(i);
@@ -120,14 +87,14 @@ __global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
       }
     } else if (!through_norm<kFormula == Formula::kLayerNorm>(team, row, params, weight, x, gradient,
                                                               through_parameters)) {
-      continue;
+      return;
     }
-    team.store(params.result, row, gradient);
-    if constexpr (kVariant.is_gated()) team.store(params.grad_gate, row, grad_gate);
-  }
+    store(params.result, gradient);
+    if constexpr (kVariant.is_gated()) store(params.grad_gate, grad_gate, 1);
+  });
 
   let_next_kernel_start();
-  if (params.known_rounds != kVariant.rounds()) return;
+  if (kVariant.meets_in_workspace && params.known_rounds != kVariant.rounds()) return;
   if constexpr (kVariant.has_bias()) {
     team.leave_partials({params.weight_partials, params.bias_partials}, {grad_weight, grad_bias});
   } else if constexpr (kFormula != Formula::kSwiglu) {

@@ -3,7 +3,6 @@
 
 #include "kernels/common/activation.cuh"
 #include "kernels/rows/team.cuh"
-#include "kernels/rows/tile_team.cuh"
 
 namespace torchweld::rows {
 
@@ -13,8 +12,8 @@ __device__ __forceinline__ float tanh_for(float z) {
 }
 
 template <class Team>
-__device__ __forceinline__ Values weight_of(const Team& team, const Params& params) {
-  Values weight = team.parameter(params.weight);
+__device__ __forceinline__ auto weight_of(const Team& team, const Params& params) {
+  auto weight = team.parameter(params.weight);
 #pragma unroll
   for (float& value : weight.values) value += params.weight.data ? params.weight_offset : 1;
   return weight;
@@ -32,24 +31,23 @@ __device__ __forceinline__ Gate open_gate(float z, bool is_silu) {
 
 // Turns `sum_up()`, a thread's sums of x, x squared and whatever else, into the row's means. Where the mean is so large
 // that the variance would cancel, it subtracts the mean from `x` and goes round again. False as for Team::average.
-template <class Team, int kSums, class SumUp>
-__device__ __forceinline__ bool centered_means(Team& team, int row, Values& x, Floats<kSums>& means,
+template <class Team, int kColumns, int kSums, class SumUp>
+__device__ __forceinline__ bool centered_means(Team& team, int row, Floats<kColumns>& x, Floats<kSums>& means,
                                                const SumUp& sum_up) {
+  const auto subtract = [&](float origin) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) x[i] -= team.has_column(i) ? origin : 0;
+  };
+  // Of so few elements, none lies far enough from the mean to cancel much.
+  if constexpr (kColumns <= kShortRow) subtract(x[0]);
   means = sum_up();
   if (!team.average(row, 0, means)) return false;
   const bool cancels = means[0] * means[0] > 0.75f * means[1];
-  if (!team.meets_in_workspace() && !__any_sync(kWholeWarp, cancels)) return true;
-#pragma unroll
-  for (int i = 0; i < kThreadColumns; ++i) x[i] -= cancels && team.has_column(i) ? means[0] : 0;
+  if (kColumns <= kShortRow || (!Team::kVariant.meets_in_workspace && !__any_sync(kWholeWarp, cancels))) [[likely]]
+    return true;
+  subtract(cancels ? means[0] : 0);
   means = sum_up();
   return team.average(row, 1, means);
-}
-
-// The rows of a tile are added up as distances from this. No element lies more than sqrt(width) deviations from the
-// mean, so the variance keeps more bits than 16-bit results need.
-template <bool kCentered, class Row>
-__device__ __forceinline__ float origin_of(const Row& row) {
-  return kCentered ? row.at(0, 0) : 0;
 }
 
 __device__ __forceinline__ float inverse_deviation(float mean_square, float mean, float eps) {

@@ -11,11 +11,10 @@ namespace torchweld::rows {
 struct Params {
   Formula formula;
   Dtype dtype;
-  Alignment alignment;
   int rows, width;
   RowPlan plan;
-  Tiles tiles;  // if there are any, the plan deals them out as its rows
   RowTensor input, gate;
+  bool has_bundles;  // in any tensor
   AnyFloats weight, bias, alpha;
   float eps, weight_offset, share_of_column;
   bool gate_is_silu;  // or else a sigmoid

@@ -10,15 +10,24 @@ namespace torchweld::rows {
 
 enum class Formula { kRmsNorm, kGatedRmsNorm, kLayerNorm, kDyt, kSwiglu };
 
-constexpr int kForwardTurns = 5;
+// How many numbers a row's threads add up at a time.
+constexpr int sums_of(Formula formula, bool backward) {
+  return (formula == Formula::kLayerNorm ? 2 : 1) * (backward ? 2 : 1);
+}
+
+// A thread with a short row to itself takes several.
+constexpr int batch_for(int columns) { return std::max(1, usual_columns(true) / columns); }
+
+// A kernel that is short of instructions spares each thread so many columns, if its team still covers the row.
+constexpr int kSparedColumns = 4;
 
 // What tells one compiled kernel from another.
 struct Variant {
   Formula formula;
   bool backward;
-  Alignment alignment;
   int element_bytes;
-  bool is_tiled;
+  Dealing dealing;
+  bool meets_in_workspace;
 
   constexpr bool is_gated() const { return formula == Formula::kGatedRmsNorm || formula == Formula::kSwiglu; }
   constexpr bool has_bias() const { return formula == Formula::kLayerNorm || formula == Formula::kDyt; }
@@ -29,34 +38,48 @@ struct Variant {
     return formula == Formula::kLayerNorm ? 2 : formula == Formula::kDyt || formula == Formula::kSwiglu ? 0 : 1;
   }
 
-  // How many numbers they then add up.
-  constexpr int sums() const { return (formula == Formula::kLayerNorm ? 2 : 1) * (backward ? 2 : 1); }
+  // The others have instructions to spare.
+  constexpr bool offers_more_columns(bool is_staged) const { return rounds() > 0 && (is_staged || element_bytes == 2); }
+
+  constexpr bool spares_columns() const { return formula == Formula::kLayerNorm && element_bytes == 2; }
+
+  // For staged results.
+  constexpr int buffers() const { return !dealing.is_staged ? 0 : backward && is_gated() && dealing.batch > 1 ? 2 : 1; }
 
   // The threads that a multiprocessor's registers and ring hold, which also bounds a block.
   constexpr int resident_threads() const {
-    if (is_tiled) return backward ? 512 : 768;
-    if (backward && is_gated() && element_bytes == 4) return 384;
-    // With its phase, a row of about 4096 or 8192 needs one more warp. Only this variant has the registers for it.
-    if (backward && alignment == Alignment::kInPhase && element_bytes == 2 && formula == Formula::kRmsNorm) return 640;
-    if (backward || (alignment == Alignment::kAny && is_gated() && element_bytes == 4)) return 512;
-    if (alignment == Alignment::kAny || (alignment == Alignment::kInPhase && has_bias())) return 640;
-    return formula == Formula::kRmsNorm ? 1024 : 768;
+    const bool is_light = formula == Formula::kRmsNorm, is_heavy = dealing.columns > usual_columns(dealing.is_staged);
+    const int forward = is_heavy                         ? (dealing.is_staged ? (is_light ? 640 : 512)
+                                                            : is_light        ? 768
+                                                                              : 512)
+                        : is_light && !dealing.is_staged ? 1024
+                                                         : 768;
+    const int by_registers = !backward ? forward : is_heavy ? 384 : 512;
+    return std::min(by_registers, kRingBytes / ((inputs() + buffers()) * tensor_bytes()) / 32 * 32);
   }
 
-  constexpr int stage_bytes() const { return inputs() * staged_bytes(element_bytes, alignment); }
-  constexpr int depth() const { return kRingBytes / resident_threads() / stage_bytes(); }
+  // With the larger shared memory of a GPU that has clusters.
+  constexpr int threads_in_cluster() const {
+    return backward && formula == Formula::kRmsNorm && element_bytes == 2 && dealing.is_staged ? 512
+                                                                                               : resident_threads();
+  }
+
+  constexpr int tensor_bytes() const { return dealing.ring_bytes(element_bytes); }
+  constexpr int depth() const { return (kRingBytes / resident_threads() / tensor_bytes() - buffers()) / inputs(); }
 
   // Backward reuses the ring to add up its threads' parameter gradients.
   constexpr int ring_bytes_per_thread() const {
-    return std::max(depth() * stage_bytes(), backward ? (1 + has_bias()) * kThreadColumns * 4 : 0);
+    return std::max((depth() * inputs() + buffers()) * tensor_bytes(),
+                    backward ? (1 + has_bias()) * dealing.columns * 4 : 0);
   }
 };
 
 // Contiguous rows at up to two levels of stride, such as the heads in a slice of a wider projection.
 struct RowTensor {
   const void* data;
-  int64_t row_stride, gap;  // the gap comes after each bundle of rows
+  int64_t row_stride, gap;  // in bytes; the gap comes after each bundle of rows
   Divisor bundle;
+  int64_t turn_stride;  // from one of a team's rows to the next, gaps aside
 
   void set_bundles(uint32_t rows_in_bundle, int64_t bundle_stride) {
     gap = bundle_stride - rows_in_bundle * row_stride;
@@ -64,76 +87,86 @@ struct RowTensor {
   }
 
   TORCHWELD_HOST_DEVICE int64_t offset(uint32_t row) const { return row * row_stride + bundle.quotient(row) * gap; }
+  TORCHWELD_HOST_DEVICE int64_t gaps_between(uint32_t from, uint32_t to) const {
+    return (bundle.quotient(to) - bundle.quotient(from)) * gap;
+  }
 };
+
+// `is_aligned` if every row of every tensor starts and ends on a 16-byte boundary. It is the same for all variants of
+// one formula and dtype.
+inline Dealing deal_rows(const Variant& variant, int width, bool is_aligned) {
+  if (width <= kShortRow) {
+    const int columns = width <= 2 ? width : width <= 4 ? 4 : kShortRow;
+    return {columns, true, batch_for(columns)};
+  }
+  const bool is_staged = !is_aligned;
+  if (!variant.offers_more_columns(is_staged)) return {usual_columns(is_staged), is_staged};
+  const Dealing dealing = deal_shared_rows(width, is_staged, 512, 384), lighter{dealing.columns - kSparedColumns, true};
+  const bool is_covered = lighter.threads_for(width) == dealing.threads_for(width);
+  return is_staged && variant.spares_columns() && is_covered ? lighter : dealing;
+}
+
+// For a row that no block holds. The plan may deal it otherwise than `variant` does.
+inline RowPlan plan_slices(Variant variant, int rows, int width, int multiprocessors, int largest_cluster) {
+  constexpr int kMostSlicesInGrid = 64;
+  if (variant.spares_columns() && variant.dealing.is_staged) {
+    // With more warps, a turn in one of the largest clusters is shorter.
+    constexpr int kBlock = 448;
+    const Dealing usual{usual_columns(true), true};
+    const bool needs_large_cluster =
+        2 * variant.dealing.threads_for(width) > largest_cluster * variant.resident_threads();
+    if (needs_large_cluster && usual.threads_for(width) <= largest_cluster * kBlock) variant.dealing = usual;
+  }
+  // Fuller multiprocessors, if a row then needs no cluster of more than half the largest size.
+  const int share = ceil_div(variant.dealing.threads_for(width), std::max(1, largest_cluster / 2));
+  const bool crowds =
+      largest_cluster > 1 && share > variant.resident_threads() && share <= variant.threads_in_cluster();
+  const int resident = crowds ? variant.threads_in_cluster() : variant.resident_threads();
+  const auto plan_with = [&](int largest_team, Meeting meeting) {
+    RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, resident, multiprocessors);
+    plan.meeting = meeting;
+    return plan;
+  };
+  // Blocks that share a multiprocessor leave less of it idle, and cover each other's meetings.
+  const auto finest = [&](RowPlan plan, int most_slices) {
+    for (int blocks = 2; blocks <= 4 && resident / blocks >= kUsualRowBlock / 2; ++blocks) {
+      const RowPlan finer = plan_with(resident / blocks / 32 * 32, plan.meeting);
+      if (finer.slices <= most_slices) plan = finer;
+    }
+    return plan;
+  };
+
+  RowPlan plan = plan_with(resident, Meeting::kCluster);
+  if (plan.slices <= largest_cluster) {
+    // A group of multiprocessors holds just one cluster of more than half the largest size, so it may as well fill it.
+    if (2 * plan.slices > largest_cluster)
+      plan = plan_with(round_up(ceil_div(variant.dealing.threads_for(width), largest_cluster), 32), Meeting::kCluster);
+    return !variant.dealing.is_staged && plan.threads() == resident ? plan : finest(plan, largest_cluster);
+  }
+  // A row's blocks must all run at once, even beside another such kernel.
+  if (plan.slices <= std::min(kMostSlicesInGrid, multiprocessors / 2)) {
+    return finest(plan_with(resident, Meeting::kGrid), kMostSlicesInGrid);
+  }
+  variant.dealing = {usual_columns(true), true};
+  return plan_with(kUsualRowBlock, Meeting::kWorkspace);
+}
 
 // `largest_cluster()` is asked only about wide rows.
 template <class LargestCluster>
 RowPlan plan_launch(const Variant& variant, int rows, int width, int multiprocessors,
                     const LargestCluster& largest_cluster) {
-  const RowShape shape{rows, width, variant.element_bytes, variant.alignment};
   const int resident = variant.resident_threads();
-  RowPlan plan = plan_rows(shape, variant.rounds() > 0 ? resident : kUsualRowBlock, resident, multiprocessors);
-  // A block of just over half a multiprocessor leaves the rest idle. More slices fill it, but meet at a cost.
-  const auto busy_threads = [&](const RowPlan& of) {
-    return resident / of.threads() * of.teams * (of.slices > 1 ? 80 : 100) / of.slices;
-  };
-  if (variant.backward && variant.rounds() > 0 && 3 * plan.team < 2 * resident && 2 * plan.team > resident) {
-    for (int team = resident / 2 / 32 * 32; 2 * team > kUsualRowBlock; team -= 32) {
-      const RowPlan finer = plan_rows(shape, team, resident, multiprocessors);
-      if (busy_threads(finer) > busy_threads(plan) && finer.teams == 1 && 2 * finer.slices <= largest_cluster())
-        plan = finer;
-    }
-  }
-  if (plan.slices > 1 && variant.rounds() > 0) {
-    const int largest = largest_cluster();
-    // A group of multiprocessors holds just one cluster of more than half the largest size, so it may as well fill it.
-    if (2 * plan.slices > largest && plan.slices < largest) {
-      const int team = round_up(ceil_div(shape.dealt_width(), largest * kThreadColumns), 32);
-      plan = plan_rows(shape, team, resident, multiprocessors);
-    }
-    plan.meeting = plan.slices <= largest ? Meeting::kCluster : Meeting::kWorkspace;
-    // So few clusters fit that a multiple of the period may leave many out. Several waves can then do better.
-    if (plan.meeting == Meeting::kCluster && plan.period > 1) plan.set_runs(6 * multiprocessors / plan.slices, rows);
-  } else if (!variant.backward && 2 * plan.threads() <= resident) {
-    // Multiprocessors differ in speed, and short blocks even that out. Each starts while a neighbour streams. Unaligned
-    // parameters take longer to load.
-    const int runs = rows / plan.teams / (variant.alignment == Alignment::kAligned ? kForwardTurns : 3 * kForwardTurns);
+  const int largest_team = variant.rounds() > 0 ? resident : std::min(resident, kUsualRowBlock);
+  RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, resident, multiprocessors);
+  if (plan.slices > 1 && variant.rounds() > 0)
+    return plan_slices(variant, rows, width, multiprocessors, largest_cluster());
+  if (!variant.backward && 2 * plan.threads() <= resident) {
+    // Multiprocessors differ in speed, and short blocks even that out. Each starts while a neighbour streams. Staged
+    // rows' parameters take longer to load.
+    const int runs = rows / plan.group_rows() / (variant.dealing.is_staged ? 24 : variant.rounds() > 0 ? 4 : 3);
     if (runs >= 4 * plan.runs) plan.set_runs(runs, rows);
   }
   return plan;
-}
-
-// For a TileTeam.
-struct Tiles {
-  int count, rows;
-  int lanes;                  // that add up one row
-  uint32_t reciprocal_width;  // in units of 2^-31
-};
-
-constexpr int kBytesOfTileRow = 16;
-
-// None, unless they are faster than teams. The tensors must be dense.
-inline Tiles choose_tiles(const Variant& variant, int rows, int width) {
-  constexpr int kVector = 8, kMostRows = 1024;
-  const int widest = variant.rounds() > 0 ? 160 : kUsualRowBlock * kThreadColumns / kVector;
-  if (variant.element_bytes != 2 || variant.alignment != Alignment::kInPhase || width > widest) return {};
-  const int period = kVector / std::gcd(width, kVector);
-  const int tile_rows = std::min(kUsualRowBlock * kThreadColumns / width / period * period, kMostRows);
-  const unsigned threads = round_up(ceil_div(tile_rows * width, kThreadColumns), 32);
-  const int lanes = static_cast<int>(std::bit_floor(std::max(threads / tile_rows, 1u)));
-  return {ceil_div(rows, tile_rows), tile_rows, lanes, (1u << 31) / width + 1};
-}
-
-inline RowPlan plan_launch(const Variant& variant, const Tiles& tiles, int width, int multiprocessors) {
-  const int threads = round_up(ceil_div(tiles.rows * width, kThreadColumns), 32);
-  const int runs = std::min(tiles.count, multiprocessors * (variant.resident_threads() / threads));
-  return {.team = threads, .teams = 1, .slices = 1, .runs = runs, .period = 1};
-}
-
-// Tiles have what is known of each row after the ring, and then the weight.
-inline int shared_bytes(const Variant& variant, const RowPlan& plan, const Tiles& tiles, int width) {
-  if (!variant.is_tiled) return plan.shared_bytes(variant.ring_bytes_per_thread());
-  return plan.threads() * variant.ring_bytes_per_thread() + tiles.rows * kBytesOfTileRow + width * 4;
 }
 
 }  // namespace torchweld::rows

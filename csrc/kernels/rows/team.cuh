@@ -1,4 +1,4 @@
-// A RowTeam that knows the row ops' tensors, and takes rows too wide for a cluster.
+// A RowTeam that knows the row ops' tensors, and takes rows too wide for blocks that run at once.
 #pragma once
 
 #include "kernels/common/row_team.cuh"
@@ -6,48 +6,65 @@
 
 namespace torchweld::rows {
 
-using Values = RowValues;
-
-constexpr int sums_of(Formula formula, bool backward) { return Variant{formula, backward}.sums(); }
-
-template <class T, Formula kFormula, bool kBackward, Alignment kAlignment>
-class Team : public RowTeam<T, kAlignment, sums_of(kFormula, kBackward)> {
+template <class T, Formula kFormula, bool kBackward, int kColumns, bool kStaged, bool kInWorkspace = false>
+class Team : public RowTeam<T, kColumns, kStaged, batch_for(kColumns), sums_of(kFormula, kBackward)> {
  public:
   using Element = T;
-  static constexpr Variant kVariant{kFormula, kBackward, kAlignment, sizeof(T)};
-  static constexpr int kInputs = kVariant.inputs(), kRingBytesPerThread = kVariant.ring_bytes_per_thread();
-  static constexpr int kSums = kVariant.sums();
+  static constexpr int kBatch = batch_for(kColumns), kSums = sums_of(kFormula, kBackward);
+  static constexpr Variant kVariant{kFormula, kBackward, sizeof(T), {kColumns, kStaged, kBatch}, kInWorkspace};
+  static constexpr int kInputs = kVariant.inputs();
   static constexpr int kInput = 0, kGate = 1, kGradOut = kInputs - 1;  // positions among a turn's rows
 
   __device__ __forceinline__ explicit Team(const Params& params)
-      : RowTeam<T, kAlignment, kSums>(params.plan, params.rows, params.width, kRingBytesPerThread), params_(params) {}
+      : Team::RowTeam(params.plan, params.rows, params.width, kRingBytesPerThread, kBuffers), params_(params) {}
 
   __device__ __forceinline__ auto start_feed() const {
-    const auto cursor = [this, row = this->first_row()]() mutable {
-      const auto locate = [&](const RowTensor& tensor) {
-        return Source<T>{static_cast<const T*>(tensor.data) + this->first_column() + tensor.offset(row),
-                         this->exists(row), is_near_end(row, params_.rows)};
-      };
-      std::array<Source<T>, kInputs> sources{locate(params_.input)};
-      if constexpr (kVariant.is_gated()) sources[kGate] = locate(params_.gate);
-      if constexpr (kBackward) sources[kGradOut] = locate(params_.grad_out);
-      row += params_.plan.row_step();
+    std::array<const char*, kInputs> starts;
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input)
+      starts[input] = this->start_in(tensor(input).data) + tensor(input).offset(this->first_fed_row());
+    const auto cursor = [this, starts, row = this->first_fed_row()]() mutable {
+      std::array<Source, kInputs> sources{};
+      const int next = row + params_.plan.row_step;
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        sources[input] = {pinned(starts[input]), params_.rows - row};
+        starts[input] += tensor(input).turn_stride;
+      }
+      if (params_.has_bundles) [[unlikely]] {
+#pragma unroll
+        for (int input = 0; input < kInputs; ++input) starts[input] += tensor(input).gaps_between(pinned(row), next);
+      }
+      row = next;
       return sources;
     };
     return this->template feed<kInputs, kVariant.depth()>(this->turns(), cursor);
   }
 
-  __device__ __forceinline__ bool meets_in_workspace() const { return params_.plan.meeting == Meeting::kWorkspace; }
+  // Calls `visit(row, inputs, store)`, which may then call `store(result, values, index among the results)`.
+  template <class Feed, class Visit>
+  __device__ __forceinline__ void for_each_row(Feed& feed, const Visit& visit) const {
+#pragma unroll 1
+    for (int turns = this->turns(), row = this->first_row(); turns > 0; --turns, row += params_.plan.row_step) {
+#pragma unroll
+      for (int in_batch = 0; in_batch < kBatch; ++in_batch) {
+        Floats<kColumns> inputs[kInputs];
+        feed.take(inputs, in_batch);
+        visit(row + in_batch * kWarpSize, inputs, [&](void* result, const Floats<kColumns>& values, int index = 0) {
+          this->store(result, row, values, in_batch, kBatch > 1 ? index : 0);
+        });
+      }
+    }
+  }
 
   // Turns each thread's sums over its columns into means over the row. False if that takes another launch.
   __device__ __forceinline__ bool average(int row, int round, Floats<kSums>& sums) {
-    const bool in_workspace = meets_in_workspace();
-    if (in_workspace && round < params_.known_rounds) {
+    if (kInWorkspace && round < params_.known_rounds) {
       sums = add_slices(row, round);
     } else {
       sums = this->add_row(sums);
-      if (in_workspace) {
-        if (threadIdx.x == 0) of_slices(row, round)[blockIdx.x % params_.plan.slices] = sums;
+      if (kInWorkspace) {
+        if (threadIdx.x == 0) of_slices(row, round)[this->slice()] = sums;
         return false;
       }
     }
@@ -57,6 +74,12 @@ class Team : public RowTeam<T, kAlignment, sums_of(kFormula, kBackward)> {
   }
 
  private:
+  static constexpr int kRingBytesPerThread = kVariant.ring_bytes_per_thread(), kBuffers = kVariant.buffers();
+
+  __device__ __forceinline__ const RowTensor& tensor(int input) const {
+    return input == kInput ? params_.input : kBackward && input == kGradOut ? params_.grad_out : params_.gate;
+  }
+
   __device__ __forceinline__ Floats<kSums>* of_slices(int row, int round) const {
     const int64_t first = (int64_t{round} * params_.rows + row) * params_.plan.slices;
     return reinterpret_cast<Floats<kSums>*>(params_.slice_sums + first);

@@ -24,7 +24,7 @@ std::vector<Tensor> matrices(const Call& call, at::TensorList tensors) {
 }
 
 Tensor by_token(const Call& call, const Tensor& statistics) {
-  return statistics.reshape({call.tokens(), statistics.size(-2), 2});
+  return statistics.reshape({statistics.size(0), call.tokens(), 2}).transpose(0, 1);
 }
 
 template <class Visit>

@@ -1,9 +1,7 @@
 // attention_residual on CUDA tensors: routing, layouts, workspaces and launches.
-#include <span>
-
+#include "ops/common/cuda.h"
 #include "kernels/attention_residual/params.h"
 #include "ops/attention_residual/shapes.h"
-#include "ops/common/cuda.h"
 
 namespace torchweld::attention_residual {
 namespace {
@@ -26,27 +24,37 @@ struct Launch {
               .eps = static_cast<float>(call.eps),
               .share_of_column = static_cast<float>(1.0 / width),
               .statistics = static_cast<float2*>(borrow(statistics.contiguous()).data_ptr())};
-    for (const Tensor& input : leading_inputs) add_input(input);
-    for (const Tensor& layer : layers_of(call.values, call.stacked)) add_input(layer);
-    AlignmentOfRows lying(width, size_of(dtype));
-    for (const Matrix& input : std::span(params.inputs, params.input_count)) lying.add(input.data, input.stride);
-    for (size_t index = 0; index < results.size(); ++index) lying.add(params.results[index] = results[index], width);
-    params.alignment = lying.alignment();
-    // A row that nearly fills the largest team has no room for its phase.
-    if (width_with_phase(width, size_of(dtype)) > kLargestTeam * kThreadColumns) params.alignment = Alignment::kAny;
-    const int resident = resident_threads(!leading_inputs.empty(), params.alignment);
-    params.plan = plan_rows({tokens, width, size_of(dtype), params.alignment}, kLargestTeam, resident,
-                            cuda.gpu().multiprocessors);
+    std::vector<Tensor> inputs;
+    for (const Tensor& input : leading_inputs) inputs.push_back(as_rows(input));
+    for (const Tensor& layer : layers_of(call.values, call.stacked)) inputs.push_back(as_rows(layer));
+    uintptr_t offsets = width * size_of(dtype);
+    for (const Tensor& input : inputs)
+      offsets |= reinterpret_cast<uintptr_t>(input.const_data_ptr()) | stride_of(input);
+    std::ranges::copy(results, params.results);
+
+    const bool backward = !leading_inputs.empty();
+    const Dealing dealing = deal_rows(backward, width, size_of(dtype), offsets % 16 == 0);
+    const int resident = resident_threads(backward, dealing, size_of(dtype));
+    params.plan = plan_rows(tokens, width, dealing, resident, resident, cuda.gpu().multiprocessors);
+    params.plan.is_dense = true;
+    for (const Tensor& given : inputs) {
+      const Tensor& input = borrow(params.plan.needs_dense_rows() ? given.contiguous() : given);
+      params.inputs[params.input_count++] = {input.const_data_ptr(), stride_of(input)};
+      params.plan.is_dense &= input.is_contiguous();
+    }
   }
 
  private:
   const Tensor& borrow(Tensor tensor) { return borrowed.emplace_back(std::move(tensor)); }
 
-  void add_input(const Tensor& tensor) {
+  // Contiguous, or a matrix of contiguous rows.
+  Tensor as_rows(const Tensor& tensor) const {
     const Tensor rows = tensor.is_contiguous() ? tensor : tensor.reshape({params.tokens, params.width});
-    const Tensor& input = borrow(rows.stride(-1) == 1 ? rows : rows.contiguous());
-    const int64_t stride = input.is_contiguous() ? params.width : input.stride(0);
-    params.inputs[params.input_count++] = {input.const_data_ptr(), stride};
+    return rows.stride(-1) == 1 ? rows : rows.contiguous();
+  }
+
+  int64_t stride_of(const Tensor& rows) const {
+    return (rows.is_contiguous() ? params.width : rows.stride(0)) * rows.element_size();
   }
 };
 

@@ -10,7 +10,7 @@
 
 namespace torchweld::attention_residual {
 
-// The output, and statistics [..., 1 + L, 2]: the softmax's largest score and reciprocal sum, then each value's score
+// The output, and statistics [1 + L, ..., 2]: the softmax's largest score and reciprocal sum, then each value's score
 // and reciprocal RMS.
 using Results = std::tuple<Tensor, Tensor>;
 // Of each tensor in `values`, the query and the norm's weight.
@@ -35,8 +35,9 @@ struct Call {
   int64_t width() const { return query.size(0); }
 
   c10::SymDimVector statistics_shape() const {
-    c10::SymDimVector shape(value_shape().begin(), value_shape().end() - 1);
-    shape.append({depth() + 1, 2});
+    c10::SymDimVector shape{depth() + 1};
+    shape.append(value_shape().begin(), value_shape().end() - 1);
+    shape.push_back(2);
     return shape;
   }
 

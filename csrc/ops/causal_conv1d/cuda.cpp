@@ -10,7 +10,35 @@ Tensor with_contiguous_channels(const Tensor& tensor) { return tensor.stride(2) 
 
 TokenTensor token_tensor(const Tensor& tensor) {
   const auto stride = [&](int axis) { return tensor.size(axis) == 1 ? 0 : tensor.stride(axis); };
-  return {tensor.const_data_ptr(), stride(0), stride(1)};
+  return {tensor.const_data_ptr(), stride(0), tensor.size(1) == 1 ? stride(0) : stride(1)};
+}
+
+Tensor with_one_token_stride(const Tensor& tensor) {
+  const bool has_one =
+      tensor.size(0) == 1 || tensor.size(1) == 1 || tensor.stride(0) == tensor.size(1) * tensor.stride(1);
+  return has_one ? tensor : tensor.contiguous();
+}
+
+// `params` must know its inputs.
+void plan_panels(Params& params, bool backward, const Gpu& gpu) {
+  Plan& plan = params.plan = shape_panels(params.channels, backward);
+  const int element_bytes = size_of(params.dtype);
+  const auto layout_for = [&](int64_t token_stride) {
+    return PanelLayout::of(plan.team * element_bytes, token_stride * element_bytes, plan.slices == 1);
+  };
+  params.input_panels[0] = layout_for(params.x.token_stride);
+  if (backward) params.input_panels[1] = layout_for(params.grad_out.token_stride);
+  params.result_panel = layout_for(params.channels);
+  fit_panels(plan, params.tokens, params.input_panels[0].pitch + params.input_panels[1].pitch,
+             params.result_panel.pitch, backward, gpu.multiprocessors, gpu.shared_bytes);
+  for (PanelLayout* layout : {&params.input_panels[0], &params.input_panels[1], &params.result_panel}) {
+    layout->offset = params.panel_bytes;
+    params.panel_bytes += layout->bytes(plan.tile_tokens());
+  }
+  if (plan.stages == 2) {
+    params.second_stage = params.panel_bytes;
+    params.panel_bytes += params.result_panel.offset;
+  }
 }
 
 bool has_aligned_tokens(const Tensor& tensor) {
@@ -22,9 +50,10 @@ bool has_aligned_tokens(const Tensor& tensor) {
 void* data_or_null(const Tensor& contiguous_or_undefined) { return any_floats(contiguous_or_undefined).data; }
 
 // Completes `params`, whose results are set, and launches. Forward has no `grad_out`.
-void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& grad_out = {}) {
+void run(const CudaScope& cuda, const Call& call, Params params, Tensor grad_out = {}) {
   const bool backward = grad_out.defined();
-  const Tensor x = with_contiguous_channels(call.x), weight = call.weight.contiguous();
+  Tensor x = with_contiguous_channels(call.x);
+  const Tensor weight = call.weight.contiguous();
   const Tensor bias = contiguous_or_undefined(call.bias), cu_seqlens = contiguous_or_undefined(call.cu_seqlens);
   const Tensor initial_state = contiguous_or_undefined(call.initial_state);
   params.dtype = dtype_of(x);
@@ -39,19 +68,30 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& g
   constexpr int64_t kShortSequence = 8;
   const bool mostly_states =
       (initial_state.defined() || params.state_result) && params.tokens < kShortSequence * params.sequences;
-  params.by_vectors =
-      !mostly_states && has_aligned_tokens(x) && is_aligned(weight) && (!backward || has_aligned_tokens(grad_out));
-  params.plan = plan_launch(params.tokens, params.channels, params.dtype, params.by_vectors, backward,
-                            cuda.gpu().multiprocessors);
-  params.cu_seqlens = any_indices(cu_seqlens);
+  // Narrower teams would give each warp many runs, whose sequences end at different times.
+  const bool is_wide = params.channels * size_of(params.dtype) > 256;
+  params.by_vectors = !mostly_states && is_wide && has_aligned_tokens(x) && is_aligned(weight) &&
+                      (!backward || has_aligned_tokens(grad_out));
+  if (!params.by_vectors) {
+    x = with_one_token_stride(x);
+    if (backward) grad_out = with_one_token_stride(grad_out);
+  }
   params.x = token_tensor(x);
+  if (backward) params.grad_out = token_tensor(grad_out);
+  if (params.by_vectors) {
+    const int vectors = params.channels / (16 / size_of(params.dtype));
+    params.plan = plan_vectors(params.tokens, vectors, backward, cuda.gpu().multiprocessors);
+  } else {
+    plan_panels(params, backward, cuda.gpu());
+  }
+  params.cu_seqlens = any_indices(cu_seqlens);
   params.weight = any_floats(weight);
   params.bias = any_floats(bias);
   params.initial_state = data_or_null(initial_state);
   if (!backward) return cuda.launch(launch_forward, params);
 
-  const Tensor partials = at::empty({kTaps + 1, params.plan.runs, params.channels}, x.options().dtype(at::kFloat));
-  params.grad_out = token_tensor(grad_out);
+  const Tensor partials =
+      at::empty({kTaps + 1, params.plan.grid_teams, params.channels}, x.options().dtype(at::kFloat));
   params.partials = partials.data_ptr<float>();
   cuda.launch(launch_backward, params);
 }

@@ -8,8 +8,7 @@ namespace {
 
 // Nothing if a row is not contiguous, or the rows lie at more than two levels of stride.
 std::optional<RowTensor> describe(const Tensor& tensor, int64_t row_axes) {
-  RowTensor rows{tensor.const_data_ptr()};
-  int64_t width = 1, count = 1, bundle = 0, bundle_stride = 0;
+  int64_t width = 1, count = 1, row_stride = 0, bundle = 0, bundle_stride = 0;
   for (int64_t axis = tensor.dim() - 1; axis >= 0; --axis) {
     const int64_t size = tensor.size(axis), stride = tensor.stride(axis);
     if (size == 1) continue;
@@ -19,17 +18,17 @@ std::optional<RowTensor> describe(const Tensor& tensor, int64_t row_axes) {
       continue;
     }
     if (count == 1) {
-      rows.row_stride = stride;
+      row_stride = stride;
     } else if (bundle > 0) {
       if (stride != count / bundle * bundle_stride) return std::nullopt;
-    } else if (stride != count * rows.row_stride) {
+    } else if (stride != count * row_stride) {
       bundle = count;
       bundle_stride = stride;
     }
     count *= size;
   }
-  if (count == 1) rows.row_stride = width;
-  if (bundle > 0) rows.set_bundles(bundle, bundle_stride);
+  RowTensor rows{tensor.const_data_ptr(), (count == 1 ? width : row_stride) * tensor.element_size()};
+  if (bundle > 0) rows.set_bundles(bundle, bundle_stride * tensor.element_size());
   return rows;
 }
 
@@ -43,6 +42,14 @@ struct Operand {
     if (!describe(tensor, row_axes)) tensor = tensor.contiguous();
     rows = *describe(tensor, row_axes);
   }
+
+  void close_gaps(int64_t row_axes) {
+    if (tensor.defined()) *this = Operand(tensor.contiguous(), row_axes);
+  }
+
+  bool has_aligned_starts() const {
+    return (reinterpret_cast<uintptr_t>(rows.data) | rows.row_stride | rows.gap) % 16 == 0;
+  }
 };
 
 Formula formula_of(const Call& call) {
@@ -52,21 +59,24 @@ Formula formula_of(const Call& call) {
 
 // Completes `params`, whose results are set, and launches. Forward has no `upstream`.
 void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& upstream = {}) {
-  const Operand input(call.input, call.row_axes), gate(or_undefined(call.gate), call.row_axes);
-  const Operand grad_out(upstream, call.row_axes);
+  Operand input(call.input, call.row_axes), gate(or_undefined(call.gate), call.row_axes);
+  Operand grad_out(upstream, call.row_axes);
   const Tensor weight = contiguous_or_undefined(call.weight), bias = contiguous_or_undefined(call.bias);
   params.formula = formula_of(call);
   params.dtype = dtype_of(call.input);
   params.rows = static_cast<int>(call.rows());
   params.width = static_cast<int>(call.width());
-  AlignmentOfRows lying(params.width, size_of(params.dtype));
-  bool are_dense = true;
-  for (const RowTensor& rows : {input.rows, gate.rows, grad_out.rows}) {
-    if (!rows.data) continue;
-    lying.add(rows.data, rows.row_stride, rows.gap);
-    are_dense &= rows.row_stride == params.width && rows.gap == 0;
+  Variant variant{params.formula, upstream.defined(), size_of(params.dtype)};
+  const bool is_aligned = call.width() * variant.element_bytes % 16 == 0 && input.has_aligned_starts() &&
+                          gate.has_aligned_starts() && grad_out.has_aligned_starts();
+  variant.dealing = deal_rows(variant, params.width, is_aligned);
+  RowPlan& plan = params.plan =
+      plan_launch(variant, params.rows, params.width, cuda.gpu().multiprocessors, largest_cluster);
+  plan.is_dense = true;
+  for (Operand* operand : {&input, &gate, &grad_out}) {
+    if (plan.needs_dense_rows()) operand->close_gaps(call.row_axes);
+    plan.is_dense &= !operand->tensor.defined() || operand->tensor.is_contiguous();
   }
-  params.alignment = lying.alignment();
   params.input = input.rows;
   params.gate = gate.rows;
   params.grad_out = grad_out.rows;
@@ -78,21 +88,15 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& u
   params.share_of_column = static_cast<float>(1.0 / params.width);
   params.gate_is_silu = call.gate_activation == "silu";
 
-  Variant variant{params.formula, upstream.defined(), params.alignment, size_of(params.dtype)};
-  if (are_dense) params.tiles = choose_tiles(variant, params.rows, params.width);
-  variant.is_tiled = params.tiles.count > 0;
-  const int multiprocessors = cuda.gpu().multiprocessors;
-  const RowPlan& plan = params.plan =
-      variant.is_tiled ? plan_launch(variant, params.tiles, params.width, multiprocessors)
-                       : plan_launch(variant, params.rows, params.width, multiprocessors, largest_cluster);
   const bool meets_in_workspace = plan.meeting == Meeting::kWorkspace;
-  if (!variant.backward && !meets_in_workspace) return cuda.launch(launch_forward, params);
+  if (!variant.backward && !meets_in_workspace && plan.post_count() == 0) return cuda.launch(launch_forward, params);
 
   const auto [planned, memory] = plan_in_workspace(call.input, [&](Arena& arena) {
     const auto partials = [&](const AnyFloats& gradient, int64_t count) {
       return gradient.data ? arena.take<float>(count) : nullptr;
     };
     if (meets_in_workspace) params.slice_sums = arena.take<float4>(variant.rounds() * call.rows() * plan.slices);
+    if (plan.post_count() > 0) plan.posts = arena.take<uint64_t>(plan.post_count());
     params.weight_partials = partials(params.grad_weight, plan.runs * call.width());
     params.bias_partials = partials(params.grad_bias, plan.runs * call.width());
     params.alpha_partials = partials(params.grad_alpha, plan.warps());

@@ -33,17 +33,20 @@ struct ManyRows {
     const auto factors_of = [&](int square, float(&factors)[2]) {
       for (int half = 0; half < 2; ++half) factors[half] = shared.factors[16 * square + row_in_warp(half)];
     };
-    stream.for_each_stage([&](int token, Stage& stage) {
+    const auto weights_in = [](Stage& stage) -> Weights& {
+      return reinterpret_cast<Weights&>(stage.slab(Stage::kSlabs - 1));
+    };
+    const auto weigh = [&](int token, Stage& stage, const auto& await_next) {
       Accumulator<kKeys> scores = own_scores(shared, queries, stage);
       softmax.absorb(params, block, piece, own_rows, token, scores, factor);
-      auto& weights = reinterpret_cast<Weights&>(stage.slab(Stage::kSlabs - 1));
 #pragma unroll
       for (int slot = 0; slot < scores.kSlots; slot += 2) {
         const uint32_t offset = Weights::moved(Weights::offset(own_rows + row_in_warp(0), 0), 0, 4 * slot);
-        reinterpret_cast<uint32_t*>(weights.pieces)[offset / 4 + lane_index() % kQuad] =
+        reinterpret_cast<uint32_t*>(weights_in(stage).pieces)[offset / 4 + lane_index() % kQuad] =
             pack_pair<T>(scores(0, slot), scores(0, slot + 1));
       }
       if (lane_index() % kQuad == 0) shared.factors[own_rows + row_in_warp(0)] = factor[0];
+      await_next();
       if (__syncthreads_or(factor[0] != 1)) {
 #pragma unroll
         for (int square = 0; square < kRows / 16; ++square) {
@@ -52,8 +55,8 @@ struct ManyRows {
           rescale_rows(factors, out[square]);
         }
       }
-      add_values(out, weights, stage);
-    });
+    };
+    stream.for_each_stage(weigh, [&](Stage& stage) { add_values(out, weights_in(stage), stage); });
     softmax.finish(block, piece, own_rows, true, factor);
     __syncthreads();
     if (lane_index() % kQuad == 0) shared.factors[own_rows + row_in_warp(0)] = factor[0];

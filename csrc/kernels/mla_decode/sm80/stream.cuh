@@ -70,16 +70,33 @@ class Stream {
   template <class Visit>
   __device__ __forceinline__ void for_each_stage(const Visit& visit) {
 #pragma unroll 1
-    for (int token = begin(), current = 0; token < end_; token += kKeys) {
-      static_assert(kMostStages == 5);
-      count_ == 2   ? wait_for_copies<0>()
-      : count_ == 3 ? wait_for_copies<1>()
-      : count_ == 4 ? wait_for_copies<2>()
-                    : wait_for_copies<3>();
+    for (int token = begin(), current = 0; token < end_; token += kKeys, current = following(current)) {
+      await_all_but(count_ - 2);
       __syncthreads();
-      start_copy(token + (count_ - 1) * kKeys, (current == 0 ? count_ : current) - 1);
+      refill(token, current);
       visit(token, stages_[current]);
-      current = current + 1 == count_ ? 0 : current + 1;
+    }
+  }
+
+  // For a kernel with a barrier in mid-step, which then needs none at the start. Calls `visit(first token, stage,
+  // before)`, which calls `before()` and then the barrier, and after it `finish(stage)`. Half of the warps refill
+  // before that and half after, so that each scheduler has products to run meanwhile.
+  template <class Visit, class Finish>
+  __device__ __forceinline__ void for_each_stage(const Visit& visit, const Finish& finish) {
+    const bool is_short = count_ == 2;  // then the next stage cannot be requested so late
+    const bool is_early = threadIdx.x < kThreads / 2;
+    await_all_but(count_ - 2);
+    __syncthreads();
+#pragma unroll 1
+    for (int token = begin(), current = 0; token < end_; token += kKeys, current = following(current)) {
+      if (is_short) {
+        __syncthreads();
+        refill(token, current);
+      }
+      visit(token, stages_[current], [&] { await_all_but(count_ - 3); });
+      if (!is_short && is_early) refill(token, current);
+      finish(stages_[current]);
+      if (!is_short && !is_early) refill(token, current);
     }
   }
 
@@ -88,6 +105,21 @@ class Stream {
 
   __device__ __forceinline__ static int copied_row(int index) { return (index * kThreads + threadIdx.x) / 8; }
   __device__ __forceinline__ int begin() const { return piece_.tiles.begin * kTile; }
+
+  __device__ __forceinline__ int following(int stage) const { return stage + 1 == count_ ? 0 : stage + 1; }
+
+  __device__ __forceinline__ static void await_all_but(int stages) {
+    static_assert(kMostStages == 5);
+    if (stages < 1) wait_for_copies<0>();
+    if (stages < 2) wait_for_copies<1>();
+    if (stages < 3) wait_for_copies<2>();
+    wait_for_copies<3>();
+  }
+
+  // The stage before the `current` one, which all warps must have left.
+  __device__ __forceinline__ void refill(int token, int current) {
+    start_copy(token + (count_ - 1) * kKeys, (current == 0 ? count_ : current) - 1);
+  }
 
   // Pages are looked up a step before their rows are copied.
   __device__ __forceinline__ void look_up(int token) {

@@ -3,8 +3,8 @@
 // Tiling:  a block takes 64 rows, and streams its run in tiles of 64 tokens. A tile comes in three parts: 192 features
 //          each at 576/512, or 128, 128 and 64 at 320/256.
 // Roles:   one warpgroup makes scores and weights. Two more sum half of the value columns each: the first its own part
-//          under the next tile's scores, and the rest under the next softmax. A warp for each part loads it: by TMA or,
-//          for last tiles and pages that are no multiple of 8, by cp.async.
+//          under the next tile's scores, and the rest under the next softmax. A warp for each part loads it by TMA.
+//          Last tiles, and pages that are no multiple of 8, come by cp.async, from four warps of 16 rows each.
 // Memory:  a ring of eight parts of 24 KB, through which the queries come too. Their first two parts then stay in
 //          registers, and the third in 24 KB more. Weights overwrite their keys' last 64 features, which are no values.
 #include <numeric>
@@ -70,7 +70,7 @@ class Decoder {
     } else {
       shrink_registers<32>();
       const int warp = uniform(warp_in_warpgroup());
-      if (warp < kParts) block_.for_each_piece([&](const Piece& piece) { load(piece, warp); });
+      block_.for_each_piece([&](const Piece& piece) { load(piece, warp); });
     }
   }
 
@@ -87,9 +87,9 @@ class Decoder {
     return loading_.box_rows && (tile + 1) * kTile <= piece.length;
   }
 
+  __device__ __forceinline__ static void sync_loaders() { sync_across_branches<2, kWarpgroupThreads>(); }
+
   __device__ __forceinline__ Barrier& acquire(int part) const {
-    // Slots pass from warp to warp, and a barrier cannot tell a warp that is two laps ahead to wait.
-    sync_across_branches<2, kParts * kWarpSize>();
     shared_.drained[slot(part)].wait(lap(part) + 1);
     return shared_.filled[slot(part)];
   }
@@ -104,18 +104,24 @@ class Decoder {
                   filled);
   }
 
-  // A lane brings the addresses of two rows, and the warp copies four rows at a time.
-  __device__ __forceinline__ void copy_part(int part, const uint4* low_row, const uint4* high_row) const {
-    const auto low = reinterpret_cast<uintptr_t>(low_row), high = reinterpret_cast<uintptr_t>(high_row);
-    Barrier& filled = acquire(part);
-#pragma unroll 2
-    for (int first = 0; first < kTile; first += kWarpSize / 8) {
-      const int row = first + lane_index() / 8;
-      const auto* source = reinterpret_cast<const uint4*>(__shfl_sync(kWholeWarp, first < kWarpSize ? low : high, row));
-      copy_row(params_, shared_.slots[slot(part)], row, source, part * kWidth);
+  // A lane finds one row, and its warp copies four rows at a time.
+  __device__ __forceinline__ void copy_tile(const Piece& piece, int first_token, int warp) const {
+    constexpr int kWarpRows = kTile / kWarpgroupWarps;
+    const int token = first_token + warp * kWarpRows + lane_index() % kWarpRows;
+    const auto found = reinterpret_cast<uintptr_t>(block_.cached_row(piece, token, block_.entry_for(piece, token)));
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      Barrier& filled = acquire(part);
+#pragma unroll
+      for (int first = 0; first < kWarpRows; first += kWarpSize / 8) {
+        const int row = first + lane_index() / 8;
+        const auto* source = reinterpret_cast<const uint4*>(__shfl_sync(kWholeWarp, found, row));
+        copy_row(params_, shared_.slots[slot(part)], warp * kWarpRows + row, source, part * kWidth);
+      }
+      filled.expect_copies();
+      sync_loaders();
+      filled.arrive(warp == part);
     }
-    // Arrives once this thread's copies have landed.
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address()) : "memory");
   }
 
   // A lane moves one box.
@@ -136,23 +142,28 @@ class Decoder {
     }
   }
 
-  __device__ __forceinline__ void load(const Piece& piece, int part) {
-    load_queries(piece, part);
+  // Slots pass from warp to warp, and a barrier cannot tell a warp that is two laps ahead to wait. So they take each
+  // turn together.
+  __device__ __forceinline__ void load(const Piece& piece, int warp) {
+    sync_loaders();
+    if (warp < kParts) load_queries(piece, warp);
     ++turn_;
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, ++turn_) {
-      if (comes_by_tma(piece, tile)) {
-        load_part(piece, tile * kTile, part);
-      } else {
-        const int low = tile * kTile + lane_index(), high = low + kWarpSize;
-        const uint2 entries[] = {block_.entry_for(piece, low), block_.entry_for(piece, high)};
-        copy_part(part, block_.cached_row(piece, low, entries[0]), block_.cached_row(piece, high, entries[1]));
+      sync_loaders();
+      if (!comes_by_tma(piece, tile)) {
+        copy_tile(piece, tile * kTile, warp);
+      } else if (warp < kParts) {
+        load_part(piece, tile * kTile, warp);
       }
     }
   }
 
-  __device__ __forceinline__ const Part& await_part(int part) const {
+  // The fence is predicated, since a branch between two products would serialise them.
+  __device__ __forceinline__ const Part& await_part(int part, bool was_copied = false) const {
     shared_.filled[slot(part)].wait(lap(part));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(int{was_copied})
+                 : "memory");
     return shared_.slots[slot(part)];
   }
 
@@ -171,16 +182,13 @@ class Decoder {
     const int begin = uniform(piece.tiles.begin), end = uniform(piece.tiles.end);
 #pragma unroll 1
     for (int tile = begin; tile < end; ++tile, ++turn_) {
-      if (!comes_by_tma(piece, tile)) {
-        for (int part = 0; part < kParts; ++part) await_part(part);
-        fence_for_async_reads();
-      }
+      const bool was_copied = !comes_by_tma(piece, tile);
       Accumulator<kTile> scores;
-      multiply<T>(scores, queries[0], rows(await_part(0)));
+      multiply<T>(scores, queries[0], rows(await_part(0, was_copied)));
       fence_for_async_reads();  // of the previous weights: here the tensor cores are not waiting for it
       shared_.weighed[previous()][0].arrive(tile > begin);
-      multiply_add<T>(scores, queries[1], rows(await_part(1)));
-      await_part(2);
+      multiply_add<T>(scores, queries[1], rows(await_part(1, was_copied)));
+      await_part(2, was_copied);
       multiply_add<T>(scores, rows(shared_.last_of_queries), rows(last_part()));
       shared_.weighed[previous()][1].arrive(tile > begin);
       finish(scores);
