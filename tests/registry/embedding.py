@@ -49,14 +49,16 @@ SPEC = OpSpec(
     typical=lambda make, length: call(make, (2, length), 37, 72, frequent=0.4, padding_idx=3),
     tiny=partial(call, shape=(2, 4), rows=5, width=3),
     samples={
-        **{f"width-{width}": partial(call, shape=(90,), rows=101, width=width) for width in (1, 6, 8, 97, 7168)},
+        **{f"width-{width}": partial(call, shape=(90,), rows=101, width=width) for width in (1, 6, 8, 9, 97, 7168)},
         "int32": partial(call, shape=(2, 3, 5), rows=9, width=16, dtype=torch.int32),
         "one-id": partial(call, shape=(), rows=9, width=16),
         "frequent": partial(call, shape=(5000,), rows=50, width=40, frequent=0.9),
         "frequent-odd": partial(call, shape=(5000,), rows=50, width=37, frequent=0.9),
         "frequent-padding": partial(call, shape=(500,), rows=50, width=40, frequent=0.9, padding_idx=-49),
-        # Runs that start and end on, before and after the bounds of the kernels' pieces of 16.
-        "piece-bounds": partial(runs, lengths=[16, 0, 32, 15, 17, 1, 16, 14, 1, 3, 2, 59, 0], width=24),
+        # Runs that start and end on, before and after the bounds of the kernels' pieces of 32 and 1024.
+        "piece-bounds": partial(runs, lengths=[32, 0, 64, 31, 33, 1, 32, 30, 1, 3, 2, 123, 0], width=24),
+        "level-bounds": partial(runs, lengths=[1024, 1023, 1025, 1, 2080, 991, 2048], width=9),
+        "few-tokens": partial(call, shape=(300,), rows=1000, width=37, frequent=0.5, padding_idx=0),
         "no-tokens": partial(call, shape=(0, 4), rows=9, width=16),
         "no-rows": partial(call, shape=(0,), rows=0, width=16),
         "no-width": partial(call, shape=(4,), rows=9, width=0),

@@ -1,6 +1,7 @@
 // Forward of embedding: a copy of rows, whatever their dtype.
 //
-// Tiling:  a thread writes four aligned vectors. Where rows are not aligned, it reads two for each.
+// Tiling:  a thread writes a few aligned vectors of the result. Where rows are not aligned, it puts each together from
+//          the two rows that it may span, and rows shorter than a vector are copied by words.
 // Memory:  registers only.
 #include <cassert>
 
@@ -12,49 +13,106 @@
 namespace torchweld::embedding {
 namespace {
 
-constexpr int kCount = 4;
 using Word = uint16_t;
+constexpr int kWords = kVectorSize<Word>;
 
-template <bool kAligned>
-__global__ void __launch_bounds__(kThreads)
-    gather(const __grid_constant__ ForwardParams params, int width, RowLength vectors) {
-  const Cells<kCount> cells(blockIdx.x, vectors);
-  int64_t ids[kCount] = {};
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) ids[i] = load(params.ids, min(cells[i].row, params.tokens - 1));
+// Tokens past the last stand for the last. An id that is no row gives row 0, until the assertion stops the kernel.
+template <int kCount>
+__device__ __forceinline__ void find_rows(const ForwardParams& params, const int64_t (&tokens)[kCount],
+                                          const Word* (&rows)[kCount]) {
   bool all_exist = true;
 #pragma unroll
-  for (const int64_t id : ids) all_exist &= id >= 0 && id < params.rows;
+  for (int i = 0; i < kCount; ++i) {
+    const int64_t id = load(params.ids, min(tokens[i], params.tokens - 1));
+    const bool exists = id >= 0 && id < params.rows;
+    rows[i] =
+        reinterpret_cast<const Word*>(static_cast<const char*>(params.weight) + exists * id * params.stride_bytes);
+    all_exist &= exists;
+  }
   assert(all_exist && "each id in input must be a row of weight");
-  if (!all_exist) return;
+}
 
-  const auto start_of = [&](const Cell& cell) -> int {
-    return cell.column * kVectorSize<Word> - (kAligned ? 0 : phase_of(cell.row, width, sizeof(Word)));
-  };
-  const auto row_at = [&](int64_t id) {
-    return static_cast<const Word*>(params.weight) + id * (params.stride_bytes / int{sizeof(Word)});
-  };
-  std::conditional_t<kAligned, Vector<Word>, LooseVector<Word>> fetched[kCount];
+struct Aligned {
+  static constexpr int kVectors = 4, kRows = 1;
+  Vector<Word> whole;
+
+  __device__ __forceinline__ void fetch(const Word* const* rows, int column, int /*width*/, const Word* /*end*/) {
+    whole = {__ldg(reinterpret_cast<const uint4*>(rows[0] + column))};
+  }
+  __device__ __forceinline__ Vector<Word> vector() const { return whole; }
+};
+
+struct Spanning {
+  static constexpr int kVectors = 2, kRows = 2;
+  LooseVector<Word> first, second;
+  int from_first;
+
+  __device__ __forceinline__ void fetch(const Word* const* rows, int column, int width, const Word* end) {
+    from_first = min(width - column, kWords);
+    first = LooseVector<Word>::fetch(rows[0], column, width, end);
+    if (from_first < kWords) second = LooseVector<Word>::fetch(rows[1], -from_first, width, end);
+  }
+  __device__ __forceinline__ Vector<Word> vector() const {
+    const uint4 low = first.vector().bits;
+    if (from_first == kWords) return {low};
+    const uint4 high = second.vector().bits;
+    const auto join = [&](uint32_t of_first, uint32_t of_second, int pair) {
+      const uint32_t mask = __funnelshift_lc(~0u, 0, 16 * max(from_first - 2 * pair, 0));
+      return (of_first & mask) | (of_second & ~mask);
+    };
+    return {{join(low.x, high.x, 0), join(low.y, high.y, 1), join(low.z, high.z, 2), join(low.w, high.w, 3)}};
+  }
+};
+
+// A thread has `Source::kVectors`, each of which may span `Source::kRows`.
+template <class Source>
+__global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ ForwardParams params, RowLength width) {
+  constexpr int kVectors = Source::kVectors, kRows = Source::kRows;
+  const Cells<kVectors, kWords> cells(blockIdx.x, width);
+  int64_t tokens[kVectors * kRows];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const Word* row = row_at(ids[i]);
-    if constexpr (kAligned) {
-      fetched[i] = {__ldg(reinterpret_cast<const uint4*>(row + start_of(cells[i])))};
+  for (int i = 0; i < kVectors * kRows; ++i) tokens[i] = cells[i / kRows].row + i % kRows;
+  const Word* rows[kVectors * kRows];
+  find_rows(params, tokens, rows);
+
+  const Word* end =
+      static_cast<const Word*>(params.weight) + (params.rows - 1) * (params.stride_bytes / 2) + width.count;
+  Source sources[kVectors];
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) sources[i].fetch(rows + i * kRows, cells[i].column, width.count, end);
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const int64_t start = cells[i].row * width.count + cells[i].column;
+    Word* out = static_cast<Word*>(params.out) + start;
+    if constexpr (kRows == 1) {
+      sources[i].vector().store_if(cells[i].row < params.tokens, out);
     } else {
-      fetched[i] = LooseVector<Word>::fetch(row, start_of(cells[i]), width, row_at(params.rows - 1) + width);
+      store_part(sources[i].vector(), out, 0, min(params.tokens * width.count - start, int64_t{kWords}));
     }
   }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    gather_words(const __grid_constant__ ForwardParams params, RowLength width) {
+  const Cells<kWords> cells(blockIdx.x, width);
+  int64_t tokens[kWords];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (cells[i].row >= params.tokens) return;
-    const int start = start_of(cells[i]);
-    Word* out = static_cast<Word*>(params.out) + cells[i].row * width + start;
-    if constexpr (kAligned) {
-      fetched[i].store(out);
-    } else {
-      store_part(fetched[i].vector(), out, -start, width - start);
-    }
+  for (int i = 0; i < kWords; ++i) tokens[i] = cells[i].row;
+  const Word* rows[kWords];
+  find_rows(params, tokens, rows);
+  Word words[kWords];
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) words[i] = __ldg(rows[i] + cells[i].column);
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if (tokens[i] < params.tokens) static_cast<Word*>(params.out)[tokens[i] * width.count + cells[i].column] = words[i];
   }
+}
+
+template <class Source>
+cudaError_t launch_gather(const ForwardParams& params, int width, cudaStream_t stream) {
+  const Grid grid{Cells<Source::kVectors, kWords>::blocks(params.tokens, width), kThreads};
+  return launch(gather<Source>, grid, stream, params, RowLength(width));
 }
 
 }  // namespace
@@ -62,9 +120,10 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
   const bool aligned = (reinterpret_cast<uintptr_t>(params.weight) | params.row_bytes | params.stride_bytes) % 16 == 0;
   const int width = params.row_bytes / sizeof(Word);
-  const int vectors = ceil_div(width_with_phase(width, sizeof(Word)), kVectorSize<Word>);
-  const Grid grid{Cells<kCount>::blocks(params.tokens, vectors), kThreads};
-  return launch(aligned ? gather<true> : gather<false>, grid, stream, params, width, RowLength(vectors));
+  if (aligned) return launch_gather<Aligned>(params, width, stream);
+  if (width >= kWords) return launch_gather<Spanning>(params, width, stream);
+  return launch(gather_words, {Cells<kWords>::blocks(params.tokens, width), kThreads}, stream, params,
+                RowLength(width));
 }
 
 }  // namespace torchweld::embedding

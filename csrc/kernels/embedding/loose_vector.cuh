@@ -21,7 +21,7 @@ class LooseVector {
       if (first > -kSize && first < width) loose.low_ = __ldg(aligned);
       if (first + kSize < width) loose.high_ = __ldg(aligned + 1);
     } else {
-      T elements[kSize];
+      T elements[kSize] = {};
 #pragma unroll
       for (int i = 0; i < kSize; ++i) elements[i] = start + i >= 0 && start + i < width ? row[start + i] : T{};
       memcpy(&loose.low_, elements, sizeof(elements));

@@ -2,9 +2,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
-#include <bit>
-
 #include "kernels/common/arguments.h"
 #include "kernels/common/integer.h"
 
@@ -30,9 +27,23 @@ struct ForwardParams {
   int64_t row_bytes, stride_bytes;
 };
 
-// The tokens, sorted by id, are cut into pieces. Near the square root of their number, no thread has much to add.
-inline int piece_size_for(int tokens) {
-  return 1 << std::max(4, static_cast<int>(std::bit_width(static_cast<unsigned>(tokens))) / 2 - 1);
+// The tokens, sorted by id, are cut into pieces, level upon level, so that no thread has much to add. A piece of level
+// 0 is a token, and one of the next level is 32 of the last.
+constexpr int kLevelBits = 5;
+
+TORCHWELD_HOST_DEVICE int pieces_of(int tokens, int level) { return tokens >> level * kLevelBits; }
+
+inline int top_level(int tokens) {
+  int level = 0;
+  while (pieces_of(tokens, level) > 2 << kLevelBits) ++level;
+  return level;
+}
+
+// The pieces of all levels from 1 up to, but not including, `level`.
+TORCHWELD_HOST_DEVICE int pieces_below(int tokens, int level) {
+  int pieces = 0;
+  while (--level > 0) pieces += pieces_of(tokens, level);
+  return pieces;
 }
 
 // What a thread of backward holds of a row.
@@ -47,7 +58,7 @@ struct BackwardParams {
   bool aligned;  // whether every row starts and ends on a 16-byte boundary
   int tokens, rows, width;
   int padding_row;  // or -1
-  int piece_size, team;
+  int top_level, team;
   AnyIndices ids;
   Pairs unsorted, sorted;
   void* sort_memory;
@@ -55,8 +66,8 @@ struct BackwardParams {
   const void* grad_out;
   int64_t grad_out_stride;
   void* grad_weight;  // dense
-  int* run_ends;      // [rows]: where a row's tokens end in the sorted order, or 0 if it has none
-  float* piece_sums;  // [tokens / piece_size, a thread's columns, team]
+  int2* runs;         // [rows]: where a row's tokens begin and end in the sorted order, or zeros if it has none
+  float* piece_sums;  // [pieces, a thread's columns, team]
 };
 
 size_t sort_bytes_for(const BackwardParams& params);

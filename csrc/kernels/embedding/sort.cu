@@ -1,4 +1,5 @@
 // Sorts the tokens by id, stably, with CUB's radix sort on only the bits that an id can have.
+#include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
 #include "kernels/common/launch.cuh"

@@ -41,7 +41,7 @@ Results cuda_backward(const BackwardCall& call) {
                         .rows = static_cast<int>(grad_weight.size(0)),
                         .width = width,
                         .padding_row = static_cast<int>(call.padding_row()),
-                        .piece_size = piece_size_for(tokens),
+                        .top_level = top_level(tokens),
                         .team = ceil_div(width_with_phase(width, size_of(dtype)), thread_columns(dtype)),
                         .ids = any_indices(ids),
                         .grad_out = grad_out.const_data_ptr(),
@@ -52,8 +52,9 @@ Results cuda_backward(const BackwardCall& call) {
     params.unsorted = {arena.take<uint32_t>(tokens), arena.take<uint32_t>(tokens)};
     params.sorted = {arena.take<uint32_t>(tokens), arena.take<uint32_t>(tokens)};
     params.sort_memory = arena.take<char>(params.sort_bytes);
-    params.run_ends = arena.take<int>(params.rows);
-    params.piece_sums = arena.take<float>(int64_t{tokens / params.piece_size} * params.team * thread_columns(dtype));
+    params.runs = arena.take<int2>(params.rows);
+    const int64_t pieces = pieces_below(tokens, params.top_level + 1);
+    params.piece_sums = arena.take<float>(pieces * params.team * thread_columns(dtype));
     return params;
   });
   cuda.launch(launch_backward, planned);
