@@ -39,7 +39,7 @@ def test_a_list_is_never_stacked(target):
 
 
 @on_targets(SPEC, choose=kernel_targets)
-@pytest.mark.parametrize("shape", [(3, 20001, 64), (4, 701, 4096), (2, 701, 1027)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 700001, 7), (3, 20001, 64), (4, 701, 4096), (2, 701, 1027)], ids=str)
 def test_blocks_that_take_many_turns(target, shape):
     arguments = call(target.maker(), shape)
     first = check(SPEC, target, arguments)
@@ -47,8 +47,9 @@ def test_blocks_that_take_many_turns(target, shape):
 
 
 @on_targets(SPEC, choose=main_targets)
-def test_a_saturated_softmax_picks_one_value(target):
-    arguments = call(target.maker(), (4, 9, 64), spread=1e8, wide=True, backend=target.backend)
+@pytest.mark.parametrize("width", [9, 64])
+def test_a_saturated_softmax_picks_one_value(target, width):
+    arguments = call(target.maker(), (4, 9, width), spread=1e8, wide=True, backend=target.backend)
     results = evaluate(SPEC, SPEC.function, arguments)
     picked = (results["out"] == arguments["values"]).all(2, keepdim=True)
     assert (picked.sum(0) == 1).all() and not results["dquery"].any()

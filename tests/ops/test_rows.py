@@ -65,6 +65,15 @@ def test_blocks_that_take_many_turns(target, spec, rows, width):
 
 
 @on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("width", [80001, 400008])
+def test_second_rounds_in_any_sequence_of_turns(target, width):
+    make = target.maker()
+    arguments = at_size(LAYER_SPEC, make, 20_000_000 // width, width)
+    arguments["input"][make.uniform(len(arguments["input"])) < 0.6] += 50
+    check(LAYER_SPEC, target, arguments)
+
+
+@on_targets(SPEC, choose=kernel_targets)
 @pytest.mark.parametrize("width", [24, 97, 1536])
 def test_a_row_does_not_depend_on_its_neighbours(target, width):
     x = target.maker().normal(300, width)

@@ -22,8 +22,7 @@ def draw(make):
 
 
 SHAPES = {
-    "width-7": (3, 300, 7),
-    "width-8": (3, 300, 8),
+    **{f"width-{width}": (3, 300, width) for width in (4, 5, 7, 8, 11, 12, 16, 17, 21, 24)},
     "width-97": (5, 2, 19, 97),
     "width-520": (4, 9, 520),
     "width-4099": (3, 7, 4099),
@@ -42,7 +41,8 @@ SPEC = OpSpec(
     tiny=partial(call, shape=(3, 2, 4)),
     samples={
         **{name: partial(call, shape=shape) for name, shape in SHAPES.items()},
-        "width-1": partial(call, shape=(3, 300, 1), eps=0.5),
+        **{f"width-{width}": partial(call, shape=(3, 300, width), eps=0.5) for width in (1, 2, 3)},
+        "narrow-no-eps": partial(call, shape=(4, 9, 9), eps=0.0),
         "float32-parameters": partial(call, shape=(4, 9, 40), wide=True, eps=0.0),
         "even-weights": partial(call, shape=(4, 9, 40), spread=0.0),
         "peaked": partial(call, shape=(4, 200, 256), spread=4.0),

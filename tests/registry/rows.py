@@ -24,15 +24,17 @@ SHAPES = {
     "width-1536": (5, 1536),
     "width-4099": (3, 4099),
     "width-8192": (2, 8192),
+    "width-9001": (3, 9001),
     "width-16392": (3, 16392),
     "width-20001": (3, 20001),
     "width-131072": (3, 131072),
     "width-270001": (2, 270001),
+    "width-400008": (2, 400008),
     "one-row": (200,),
     "no-rows": (0, 24),
     "no-width": (5, 0),
 }
-WIDER_THAN_THE_GRID = 910_001
+WIDER_THAN_THE_GRID = 1_100_001
 
 
 def parameters_for(make, shape, names, wide):
@@ -76,6 +78,11 @@ def with_some_rows_shifted(make, width):
     arguments = layer_call(make, (11, width))
     arguments["input"][::3] += 50
     return arguments
+
+
+def with_gaps(make, call, width):
+    arguments = call(make, (70, width))
+    return arguments | {"input": make.normal(70, width + 6)[:, 3:-3]}
 
 
 def sliced_heads(make):
@@ -155,6 +162,7 @@ RMS_SPEC = OpSpec(
         "no-eps": partial(rms_call, shape=(9, 40), eps=0.0),
         "two-axes": partial(rms_call, shape=(3, 9, 40), axes=2),
         "sliced-heads": sliced_heads,
+        **{f"gaps-{width}": partial(with_gaps, call=rms_call, width=width) for width in (5, 9, 17, 25, 41, 43, 64)},
         "in-workspace": partial(rms_call, shape=(2, WIDER_THAN_THE_GRID)),
         "outliers": partial(with_outliers, call=rms_call),
     },

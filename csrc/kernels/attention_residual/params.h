@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/attention_residual/statistics.h"
 #include "kernels/common/arguments.h"
 #include "kernels/common/row_plan.h"
 
@@ -9,21 +10,30 @@ namespace torchweld::attention_residual {
 
 constexpr int kMostValues = 128;  // their addresses must fit a launch's 4 KB of parameters
 
+// A thread with a narrow row to itself takes several.
+constexpr int batch_for(int columns) {
+  return columns > kNarrowRow ? 1 : std::clamp(usual_columns(true) / columns, 2, 8);
+}
+
 // The threads that a multiprocessor's registers hold. They take a row of 8192.
 constexpr int resident_threads(bool backward, const Dealing& dealing, int element_bytes) {
-  if (dealing.columns <= usual_columns(dealing.is_staged)) return backward ? 512 : 768;
+  if (dealing.columns * dealing.batch <= usual_columns(dealing.is_staged)) return backward ? 512 : 768;
   return backward ? 384 : dealing.is_staged && element_bytes == 2 ? 640 : 512;
 }
 
 inline Dealing deal_rows(bool backward, int width, int element_bytes, bool is_aligned) {
-  if (width <= kShortRow) return {kShortRow, true};
+  if (width <= kNarrowRow) {
+    const int columns = width <= 5 ? width : width <= kShortRow ? kShortRow : kNarrowRow;
+    return {columns, true, batch_for(columns)};
+  }
   if (is_aligned && element_bytes == 4) return {usual_columns(false)};
   const bool is_staged = !is_aligned;
   const auto threads_with = [&](int columns) {
     return resident_threads(backward, {columns, is_staged}, element_bytes);
   };
-  return deal_shared_rows(width, is_staged, threads_with(usual_columns(is_staged)),
-                          threads_with(more_columns(is_staged)));
+  const Dealing dealing =
+      deal_shared_rows(width, is_staged, threads_with(usual_columns(is_staged)), threads_with(more_columns(is_staged)));
+  return element_bytes == 2 && dealing.columns == more_columns(true) ? spare_columns(dealing, width) : dealing;
 }
 
 constexpr int ring_bytes_per_thread(bool backward, const Dealing& dealing, int element_bytes) {
@@ -45,8 +55,7 @@ struct Params {
   RowPlan plan;
   AnyFloats query, norm_weight;
   float eps, share_of_column;
-  // [1 + depth, tokens]: the softmax's origin and reciprocal sum, then each value's score and reciprocal RMS.
-  float2* statistics;
+  float2* statistics;  // [1 + depth, tokens], or [1, tokens]; see statistics.h
   // What a token streams: its values, which in backward follow the upstream gradient and the output.
   int input_count;
   Matrix inputs[2 + kMostValues];

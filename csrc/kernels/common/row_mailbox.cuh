@@ -46,26 +46,38 @@ __device__ __forceinline__ float add_lanes_apart(const Floats<kSums>& sums, int 
   }
 }
 
-// Each warp posts its `kSums` sums, 1, 2 or 4, and then adds up all of its team's. The blocks of a row then do the
+// The reverse: from sum `lane % kSums` to all of them.
+template <int kSums>
+__device__ __forceinline__ Floats<kSums> to_all_lanes(float sum) {
+  Floats<kSums> sums{};
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) sums[i] = kSums == 1 ? sum : __shfl_sync(kWholeWarp, sum, i);
+  return sums;
+}
+
+// Each warp posts its `kSums` sums, 1, 2 or 4, and then adds up all of its team's. The blocks of a cluster then do the
 // same. Rounds alternate between two sets of slots, so one wait a round is enough. A cluster uses asynchronous
 // stores, because its plain barrier would also wait for the previous row to reach global memory.
 template <int kSums>
 class RowMailbox {
  public:
   __device__ __forceinline__ RowMailbox(const RowPlan& plan, int team_index, int slice, uint4* memory)
-      : plan_(plan), team_index_(team_index), slice_(slice), lane_(pinned(lane_index())), memory_(memory) {
-    if (plan.team <= kWarpSize) return;
-    float* slots = reinterpret_cast<float*>(memory + 1);
+      : plan_(plan), team_index_(team_index), slice_(slice), lane_(pinned(lane_index())), memory_(memory) {}
+
+  // The whole block must call, before any sums.
+  __device__ __forceinline__ void open() {
+    if (plan_.team <= kWarpSize) return;
+    float* slots = reinterpret_cast<float*>(memory_ + 1);
 #pragma unroll 1
-    for (int slot = threadIdx.x; slot < 2 * (plan.teams + 1) * kBlockSlots; slot += blockDim.x) slots[slot] = 0;
-    slots += 2 * team_index * kBlockSlots;
-    const int warp = (threadIdx.x - team_index * plan.team) / kWarpSize;
+    for (int slot = threadIdx.x; slot < 2 * (plan_.teams + 1) * kBlockSlots; slot += blockDim.x) slots[slot] = 0;
+    slots += 2 * team_index_ * kBlockSlots;
+    const int warp = (threadIdx.x - team_index_ * plan_.team) / kWarpSize;
     // Or the compiler would compute them again, on the path that a whole team waits for.
     inbox_ = pinned(shared_address(slots + lane_));
     outbox_ = pinned(shared_address(slots + warp * kSums + lane_ % kSums));
     __syncthreads();
 #if __CUDA_ARCH__ >= 900
-    if (plan.meeting != Meeting::kCluster) return;
+    if (plan_.meeting != Meeting::kCluster) return;
     if (threadIdx.x == 0) barriers()[0].init(1), barriers()[1].init(1);
     arrive_at_cluster();
     wait_for_cluster();
@@ -74,17 +86,13 @@ class RowMailbox {
 
   // All of a team's threads get the same bits. Teams do not wait for each other.
   __device__ __forceinline__ Floats<kSums> add_threads(const Floats<kSums>& of_thread) {
-    const uint32_t set = plan_.meeting == Meeting::kGrid ? 0 : round_ % 2 * kBlockBytes;
+    const uint32_t set = round_ % 2 * kBlockBytes;
     meet_in_block(add_lanes_apart(of_thread, lane_), set);
     ++round_;
     if (plan_.team <= kFewWarps * kWarpSize && plan_.slices == 1) return add_few_warps(set);
     float sum = receive(set);
     if (plan_.meeting == Meeting::kCluster) sum = meet_in_cluster(sum);
-    if (plan_.meeting == Meeting::kGrid) sum = meet_in_grid(sum);
-    Floats<kSums> sums{};
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = kSums == 1 ? sum : __shfl_sync(kWholeWarp, sum, i);
-    return sums;
+    return to_all_lanes<kSums>(sum);
   }
 
  private:
@@ -136,24 +144,6 @@ class RowMailbox {
     barrier.wait((round_ - 1) / 2);
 #endif
     return receive(set);
-  }
-
-  // A post carries its round, and so needs no fence. Blocks start in order, and a row's are neighbours, so none waits
-  // for one that cannot start.
-  __device__ __forceinline__ float meet_in_grid(float of_block) const {
-    const uint32_t count = plan_.slices * kSums;
-    volatile uint64_t* posts = plan_.posts + (2 * plan_.by_slices.quotient(blockIdx.x) + round_ % 2) * count;
-    if (threadIdx.x < kSums) posts[slice_ * kSums + threadIdx.x] = uint64_t{round_} << 32 | __float_as_uint(of_block);
-    float sum = 0;
-#pragma unroll 1
-    for (uint32_t index = threadIdx.x; index < count; index += blockDim.x) {
-      uint64_t post;
-      do post = posts[index];
-      while (post >> 32 != round_);
-      sum += __uint_as_float(static_cast<uint32_t>(post));
-    }
-    meet_in_block(add_like_lanes<kSums>(sum), kBlockBytes);
-    return receive(kBlockBytes);
   }
 
   __device__ __forceinline__ sm90::Barrier* barriers() const { return reinterpret_cast<sm90::Barrier*>(memory_); }

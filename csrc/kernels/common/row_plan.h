@@ -13,6 +13,8 @@ constexpr int kBlockSlots = 64;        // the sums that a row adds up, times a t
 constexpr int kRingBytes = 96 * 1024;  // of all the blocks on a multiprocessor; every GPU since Ampere has that much
 constexpr int kUsualRowBlock = 256;
 constexpr int kTeamBarriers = 4, kMostSums = 4;
+// A row's blocks post to two sets in turn, and to two more for second rounds.
+constexpr int kTurnSets = 2, kPostSets = 2 * kTurnSets;
 
 // The columns that a thread keeps of a row that it shares. In 16 bits, staged counts fill an odd number of words, so
 // that lanes meet different banks.
@@ -37,10 +39,13 @@ struct Dealing {
     const int needed = std::max(ceil_div(width, columns), !is_staged && width > columns / 2 ? 2 : 1);
     return needed <= 32 ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed))) : round_up(needed, 32);
   }
-};
 
-// A smaller team has no room to stage its row apart from the others.
-constexpr int kLeastTeamForGaps = 4;
+  // Whether a team has room for its row apart from the others', as it needs if there are gaps between them.
+  constexpr bool allows_gaps(int width, int element_bytes) const {
+    const int64_t covering_bytes = int64_t{width - 1} * element_bytes + 16;
+    return !is_staged || (batch == 1 && covering_bytes <= int64_t{threads_for(width)} * ring_bytes(element_bytes));
+  }
+};
 
 // Of the two counts of columns, the one with which a multiprocessor holds more rows, given the threads that it holds.
 inline Dealing deal_shared_rows(int width, bool is_staged, int usual_threads, int threads_with_more) {
@@ -50,11 +55,19 @@ inline Dealing deal_shared_rows(int width, bool is_staged, int usual_threads, in
   return more_rows > usual_rows || (usual_rows == 0 && is_staged) ? more : usual;
 }
 
+// A kernel that is short of instructions spares each thread so many staged columns, if its team still covers the row.
+constexpr int kSparedColumns = 4;
+
+inline Dealing spare_columns(const Dealing& dealing, int width) {
+  const Dealing lighter{dealing.columns - kSparedColumns, true};
+  return dealing.is_staged && lighter.threads_for(width) == dealing.threads_for(width) ? lighter : dealing;
+}
+
 // Where the slices of one row add up their sums.
 enum class Meeting {
   kNowhere,  // there is one slice, or nothing to add
   kCluster,
-  kGrid,       // each block posts to global memory, and waits there for the others
+  kGrid,       // each block posts to global memory, a turn before it needs the others' posts
   kWorkspace,  // with one more launch for each round
 };
 
@@ -66,7 +79,7 @@ struct RowPlan {
   Meeting meeting;
   Divisor by_team, by_slices;
   int row_step, least_turns, longer_runs;
-  uint64_t* posts;  // [runs, 2, slices, sums], zeroed, if the slices meet in the grid
+  uint64_t* posts;  // [runs, kPostSets, slices, sums], zeroed, if the slices meet in the grid
   bool is_dense;    // whether, in every tensor, each row starts where the last one ends
 
   TORCHWELD_HOST_DEVICE int threads() const { return team * teams; }
@@ -80,8 +93,7 @@ struct RowPlan {
     return run * group_rows() + team_index / 32 * 32 * dealing.batch + team_index % 32;
   }
 
-  int post_count() const { return meeting == Meeting::kGrid ? runs * 2 * slices * kMostSums : 0; }
-  bool needs_dense_rows() const { return dealing.is_staged && team < kLeastTeamForGaps; }
+  int post_count() const { return meeting == Meeting::kGrid ? runs * kPostSets * slices * kMostSums : 0; }
 
   void set_runs(int wanted, int rows) {
     const int groups = ceil_div(rows, group_rows());

@@ -29,11 +29,12 @@ __device__ __forceinline__ Floats<kCount> times(Floats<kCount> a, const Floats<k
   return a;
 }
 
-// The first three parameters repeat the plan's Dealing. A row's threads add up `kSums` numbers at a time.
-template <class T, int kColumns, bool kStaged, int kBatch, int kSums>
+// The first three parameters repeat the plan's Dealing. A row's threads add up `kSums` numbers at a time. A kernel
+// whose teams are whole blocks saves instructions by saying so, and then adds up its rows without `add_row`.
+template <class T, int kColumns, bool kStaged, int kBatch, int kSums, bool kIsBlock = false>
 class RowTeam {
   using Mine = std::conditional_t<kStaged, StagedColumns<T, kColumns, kBatch>, Columns<T, kColumns>>;
-  static constexpr bool kIsAlone = kColumns <= kShortRow;
+  static constexpr bool kIsAlone = kBatch > 1;
 
  public:
   using Values = Floats<kColumns>;
@@ -47,12 +48,20 @@ class RowTeam {
         width_(width),
         run_(plan.by_slices.quotient(blockIdx.x)),
         slice_(blockIdx.x - run_ * plan.slices),
-        index_(kIsAlone ? threadIdx.x : plan.by_team.quotient(threadIdx.x)),
+        index_(kIsAlone   ? threadIdx.x
+               : kIsBlock ? 0
+                          : plan.by_team.quotient(threadIdx.x)),
         mailbox_(plan, index_, slice_, ring() + blockDim.x * ring_bytes_per_thread / sizeof(uint4)) {
+    if constexpr (kBatch == 1 && !kIsBlock) mailbox_.open();
     const int thread = kIsAlone ? 0 : threadIdx.x - index_ * plan.team;
     if constexpr (kStaged) {
       first_column_ = kIsAlone ? 0 : slice_columns().begin + thread / kWarpSize * kWarpSize * kColumns;
-      columns_ = Mine::of(kIsAlone ? 1 : min(plan.team, kWarpSize), min(width - first_column_, kWarpSize * kColumns));
+      if constexpr (kIsBlock) first_column_ = __shfl_sync(kWholeWarp, first_column_, 0);
+      columns_ = Mine::of(kIsAlone   ? 1
+                          : kIsBlock ? kWarpSize
+                                     : min(plan.team, kWarpSize),
+                          min(width - first_column_, kWarpSize * kColumns));
+      columns_.may_be_empty = kIsBlock;
       buffers_ = shared_address(ring()) + blockDim.x * ring_bytes_per_thread -
                  (threadIdx.x / kWarpSize + 1) * buffers * Mine::kWarpBytes;
     } else {
@@ -82,13 +91,13 @@ class RowTeam {
     return reinterpret_cast<const char*>(static_cast<const T*>(tensor) + column);
   }
 
-  template <int kTensors, int kDepth, class Cursor>
+  template <int kTensors, int kDepth, bool kLags = false, class Cursor>
   __device__ __forceinline__ auto feed(int turns, const Cursor& cursor) const {
     if constexpr (kStaged) {
-      return StagedFeed<T, kColumns, kBatch, kTensors, kDepth, Cursor>(columns_, kIsAlone || plan_.is_dense, ring(),
-                                                                       turns, cursor);
+      return StagedFeed<T, kColumns, kBatch, kTensors, kDepth, Cursor, kLags>(
+          columns_, kIsAlone || kIsBlock || plan_.is_dense, ring(), turns, cursor);
     } else {
-      return VectorFeed<T, kColumns, kTensors, kDepth, Cursor>(columns_, ring(), turns, cursor);
+      return VectorFeed<T, kColumns, kTensors, kDepth, Cursor, kLags>(columns_, ring(), turns, cursor);
     }
   }
 
@@ -113,6 +122,7 @@ class RowTeam {
   // call.
   __device__ __forceinline__ Floats<kSums> add_row(const Floats<kSums>& of_thread) {
     if constexpr (kIsAlone) return of_thread;
+    if (kSums > 1 && plan_.team == kWarpSize) return to_all_lanes<kSums>(add_lanes_apart(of_thread, lane_index()));
     return plan_.team <= kWarpSize ? add_lanes(of_thread, plan_.team) : mailbox_.add_threads(of_thread);
   }
 
@@ -148,15 +158,16 @@ class RowTeam {
     }
   }
 
+ protected:
+  __device__ __forceinline__ static uint4* ring() {
+    extern __shared__ uint4 shared[];
+    return shared;
+  }
+
  private:
   __device__ __forceinline__ Range slice_columns() const {
     const int size = plan_.team * kColumns;
     return {slice_ * size, min((slice_ + 1) * size, width_)};
-  }
-
-  __device__ __forceinline__ static uint4* ring() {
-    extern __shared__ uint4 shared[];
-    return shared;
   }
 
   const RowPlan& plan_;

@@ -13,13 +13,16 @@ struct StagedColumns {
   static constexpr int kVectors = Dealing{kCount, true, kBatch}.ring_bytes(sizeof(T)) / 16;  // for each lane
   static constexpr uint32_t kWarpBytes = kVectors * 16 * kWarpSize;
 
+  static constexpr bool kIsExact = kCount <= 2;  // only rows of just that width are dealt so
+
   int lanes;  // that share a row
   int width;  // of the stretch; less than 1 for a warp past the row's end
   int count;  // of the lane's columns that exist
+  bool may_be_empty = false;
 
   __device__ __forceinline__ static StagedColumns of(int lanes, int width) {
     const int count = min(max(width - (lane_index() & (lanes - 1)) * kCount, 0), kCount);
-    return {lanes, width, pinned(count)};
+    return kIsExact ? StagedColumns{1, kCount, kCount} : StagedColumns{lanes, width, pinned(count)};
   }
 
   __device__ __forceinline__ int row_in_warp() const { return lane_index() >> __popc(lanes - 1); }
@@ -33,6 +36,9 @@ struct StagedColumns {
 
   // Such a warp needs no masks, and its lanes all start at the same place in a word.
   __device__ __forceinline__ bool is_full() const { return kCount > kShortRow && width == kWarpSize * kCount; }
+
+  // It lies past the end of a row in several slices, and must not hold up the others with masks.
+  __device__ __forceinline__ bool is_empty() const { return may_be_empty && width < 1; }
 
   // From shared memory, in whole words. The columns that do not exist hold another row's numbers there.
   __device__ __forceinline__ Floats<kCount> load(uint32_t address) const {
@@ -49,6 +55,10 @@ struct StagedColumns {
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = has(i) ? __uint_as_float(words[i]) : 0;
+    } else if constexpr (kCount == 1) {
+      values[0] = unpack_pair<T>(shared_at<uint16_t>(address)).x;
+    } else if (is_empty()) {
+      values = {};
     } else if (!is_full()) {
       unpack(0, [&](int i) {
         const uint32_t mask = __funnelshift_lc(~0u, 0, 16 * max(count - i, 0));
@@ -63,14 +73,24 @@ struct StagedColumns {
   }
 
   __device__ __forceinline__ void store(uint32_t address, const Floats<kCount>& values) const {
+    if (is_empty()) return;
     T* const elements = &shared_at<T>(address);
+    const auto store_pair = [&](int i) {
+      shared_at<uint32_t>(address + i * sizeof(T)) = pack_pair<T>(values[i], values[i + 1]);
+    };
     const auto store_pairs = [&](int first) {
 #pragma unroll
-      for (int i = first; i + 1 < kCount; i += 2)
-        shared_at<uint32_t>(address + i * sizeof(T)) = pack_pair<T>(values[i], values[i + 1]);
+      for (int i = first; i + 1 < kCount; i += 2) store_pair(i);
     };
-    if (sizeof(T) == 4 || !is_full()) {
-      const int mine = pinned(count);
+    if (sizeof(T) == 2 && kCount % 2 == 0 && width % 2 == 0 && !is_full()) {
+      // The row's width is even too, so every row of a dense result starts on a word.
+      const int mine = kIsExact ? kCount : pinned(count);
+#pragma unroll
+      for (int i = 0; i + 1 < kCount; i += 2) {
+        if (i < mine) store_pair(i);
+      }
+    } else if (sizeof(T) == 4 || !is_full()) {
+      const int mine = kIsExact ? kCount : pinned(count);
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) {
         const std::array<T, 2> pair = round_pair<T>(values[i], values[min(i + 1, kCount - 1)]);
@@ -93,7 +113,7 @@ struct StagedColumns {
 
 // As VectorFeed. A source is the start of the stretch. If the rows are `dense`, it is in the first of the warp's rows,
 // which are then copied together.
-template <class T, int kCount, int kBatch, int kTensors, int kDepth, class Cursor>
+template <class T, int kCount, int kBatch, int kTensors, int kDepth, class Cursor, bool kLags = false>
 class StagedFeed {
   using Mine = StagedColumns<T, kCount, kBatch>;
   static constexpr uint32_t kStageBytes = kTensors * Mine::kWarpBytes;
@@ -112,29 +132,45 @@ class StagedFeed {
     destination_ = pinned(slot + offset_);
     mine_ = pinned(slot + (dense ? columns.dense_offset() : columns[0] * sizeof(T)));
 #pragma unroll 1
-    for (int turn = 0; turn < kDepth; ++turn) request();
+    for (int turn = 0; turn < kDepth - kLags; ++turn) request();
   }
 
   __device__ __forceinline__ void take(Floats<kCount> (&rows)[kTensors], int in_batch = 0) {
-    if (in_batch == 0) {
-      wait_for_copies<kDepth - 1>();
-      __syncwarp();
-    }
-#pragma unroll
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
-      const uint32_t shift = shifts_[tensor] >> 4 * (kDepth - 1) & 15;
-      rows[tensor] =
-          columns_.load(mine_ + stage_ + tensor * Mine::kWarpBytes + shift + in_batch * columns_.batch_step());
-    }
-    if (in_batch == kBatch - 1) {
-      __syncwarp();
-      request();
-    }
+    if (!kLags && in_batch == 0) await<0>();
+    read<0>(rows, in_batch);
+    if (in_batch == kBatch - 1) skip();
+  }
+
+  __device__ __forceinline__ void peek(Floats<kCount> (&rows)[kTensors]) const {
+    await<1>();
+    read<1>(rows, 0);
+  }
+
+  __device__ __forceinline__ void skip() {
+    __syncwarp();
+    request();
   }
 
  private:
   // So many rows may share their last vector with the end of their tensor.
   static constexpr int kRowsNearEnd = 8;
+
+  template <int kAhead>
+  __device__ __forceinline__ static void await() {
+    wait_for_copies<kDepth - kAhead - 1>();
+    __syncwarp();
+  }
+
+  template <int kAhead>
+  __device__ __forceinline__ void read(Floats<kCount> (&rows)[kTensors], int in_batch) const {
+    const uint32_t stage = kAhead == 0 ? stage_ : next_stage<kDepth, kStageBytes>(stage_);
+#pragma unroll
+    for (int tensor = 0; tensor < kTensors; ++tensor) {
+      const uint32_t shift = shifts_[tensor] >> 4 * (kDepth - kAhead - 1) & 15;
+      rows[tensor] =
+          columns_.load(mine_ + stage + tensor * Mine::kWarpBytes + shift + in_batch * columns_.batch_step());
+    }
+  }
 
   __device__ __forceinline__ void request() {
     const std::array<Source, kTensors> sources = cursor_();
@@ -167,7 +203,7 @@ class StagedFeed {
     }
     --unrequested_;
     commit_copies();
-    stage_ = stage_ == (kDepth - 1) * kStageBytes ? 0 : stage_ + kStageBytes;
+    stage_ = next_stage<kDepth, kStageBytes>(stage_);
   }
 
   Mine columns_;

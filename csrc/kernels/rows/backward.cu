@@ -2,7 +2,7 @@
 //
 // Tiling:  as in forward.cu, with fewer threads. A thread also keeps its columns' parameter gradients.
 //          Each block leaves one row of partial sums, and a second kernel adds those in order.
-// Memory:  96 KB a multiprocessor of rows on their way, in which a block's teams add their gradients at the end.
+// Memory:  the ring of forward.cu, in which a block's teams add their gradients at the end.
 #include "kernels/common/column_sums.h"
 #include "kernels/rows/formulas.cuh"
 #include "kernels/rows/launch.cuh"
@@ -40,7 +40,7 @@ __device__ __forceinline__ bool through_norm(Team& team, int row, const Params& 
 }
 
 template <class Mine>
-__global__ void __launch_bounds__(Mine::kVariant.threads_in_cluster(), 1)
+__global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
     backward(const __grid_constant__ Params params) {
   using T = typename Mine::Element;
   using Values = typename Mine::Values;
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(Mine::kVariant.threads_in_cluster(), 1)
   });
 
   let_next_kernel_start();
-  if (kVariant.meets_in_workspace && params.known_rounds != kVariant.rounds()) return;
+  if (kVariant.meeting == Meeting::kWorkspace && params.known_rounds != kVariant.rounds()) return;
   if constexpr (kVariant.has_bias()) {
     team.leave_partials({params.weight_partials, params.bias_partials}, {grad_weight, grad_bias});
   } else if constexpr (kFormula != Formula::kSwiglu) {

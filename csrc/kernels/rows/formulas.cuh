@@ -43,7 +43,8 @@ __device__ __forceinline__ bool centered_means(Team& team, int row, Floats<kColu
   means = sum_up();
   if (!team.average(row, 0, means)) return false;
   const bool cancels = means[0] * means[0] > 0.75f * means[1];
-  if (kColumns <= kShortRow || (!Team::kVariant.meets_in_workspace && !__any_sync(kWholeWarp, cancels))) [[likely]]
+  if (kColumns <= kShortRow || (Team::kVariant.meeting != Meeting::kWorkspace && !__any_sync(kWholeWarp, cancels)))
+      [[likely]]
     return true;
   subtract(cancels ? means[0] : 0);
   means = sum_up();

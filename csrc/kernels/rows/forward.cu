@@ -2,7 +2,8 @@
 //
 // Tiling:  a thread keeps up to 24 columns, with their parameters, while rows pass by. A row has as many threads as
 //          that takes, from one lane to many blocks; plan.h deals them out. All warps do the same work.
-// Memory:  96 KB a multiprocessor of rows on their way, and 512 bytes for each team that spans warps.
+// Memory:  96 KB a multiprocessor of rows on their way, or up to 192 if blocks meet in the grid, and 512 bytes for each
+//          team that spans warps.
 #include "kernels/rows/formulas.cuh"
 #include "kernels/rows/launch.cuh"
 

@@ -11,10 +11,14 @@ using Kernel = void (*)(Params);
 template <class Direction, class T, Formula kFormula>
 Kernel kernel_for(const RowPlan& plan) {
   static constexpr Variant kVariant{kFormula, Direction::kBackward, sizeof(T)};
-  const auto of = [&]<int kColumns, bool kStaged, bool kInWorkspace = false>() {
-    return Direction::template kernel<Team<T, kFormula, Direction::kBackward, kColumns, kStaged, kInWorkspace>>();
+  const auto of = [&]<int kColumns, bool kStaged, Meeting kMeeting = Meeting::kNowhere>() {
+    return Direction::template kernel<Team<T, kFormula, Direction::kBackward, kColumns, kStaged, kMeeting>>();
   };
   const auto sharing = [&]<bool kStaged>() {
+    if constexpr (kVariant.rounds() > 0) {
+      if (plan.meeting == Meeting::kGrid)
+        return of.template operator()<kVariant.lagging_columns(kStaged), kStaged, Meeting::kGrid>();
+    }
     if constexpr (kVariant.offers_more_columns(kStaged)) {
       if (plan.dealing.columns == more_columns(kStaged))
         return of.template operator()<more_columns(kStaged), kStaged>();
@@ -22,11 +26,14 @@ Kernel kernel_for(const RowPlan& plan) {
     return of.template operator()<usual_columns(kStaged), kStaged>();
   };
   if constexpr (kVariant.rounds() > 0) {
-    if (plan.meeting == Meeting::kWorkspace) return of.template operator()<usual_columns(true), true, true>();
+    if (plan.meeting == Meeting::kWorkspace)
+      return of.template operator()<usual_columns(true), true, Meeting::kWorkspace>();
   }
   if constexpr (kVariant.spares_columns()) {
     constexpr int kFewer = usual_columns(true) - kSparedColumns, kBetween = more_columns(true) - kSparedColumns;
     if (plan.dealing.columns == kFewer) return of.template operator()<kFewer, true>();
+    if (plan.dealing.columns == kBetween && plan.meeting == Meeting::kGrid)
+      return of.template operator()<kBetween, true, Meeting::kGrid>();
     if (plan.dealing.columns == kBetween) return of.template operator()<kBetween, true>();
   }
   if (plan.dealing.columns == 1) return of.template operator()<1, true>();
@@ -58,7 +65,7 @@ template <class Direction>
 cudaError_t launch_rows(Params& params, cudaStream_t stream) {
   return with_type(params.dtype, [&]<class T>() {
     RowPlan& plan = params.plan;
-    const Variant variant{params.formula, Direction::kBackward, sizeof(T), plan.dealing};
+    const Variant variant{params.formula, Direction::kBackward, sizeof(T), plan.dealing, plan.meeting};
     const Kernel kernel = kernel_for<Direction, T>(params.formula, plan);
     Grid grid{0, plan.threads(), plan.shared_bytes(variant.ring_bytes_per_thread()), plan.cluster()};
     if (plan.meeting == Meeting::kCluster || plan.meeting == Meeting::kGrid) {

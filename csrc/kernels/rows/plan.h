@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
+#include "kernels/common/arguments.h"
 #include "kernels/common/row_plan.h"
 
 namespace torchweld::rows {
@@ -18,16 +20,13 @@ constexpr int sums_of(Formula formula, bool backward) {
 // A thread with a short row to itself takes several.
 constexpr int batch_for(int columns) { return std::max(1, usual_columns(true) / columns); }
 
-// A kernel that is short of instructions spares each thread so many columns, if its team still covers the row.
-constexpr int kSparedColumns = 4;
-
 // What tells one compiled kernel from another.
 struct Variant {
   Formula formula;
   bool backward;
   int element_bytes;
   Dealing dealing;
-  bool meets_in_workspace;
+  Meeting meeting;  // only the grid and the workspace need kernels of their own
 
   constexpr bool is_gated() const { return formula == Formula::kGatedRmsNorm || formula == Formula::kSwiglu; }
   constexpr bool has_bias() const { return formula == Formula::kLayerNorm || formula == Formula::kDyt; }
@@ -41,7 +40,15 @@ struct Variant {
   // The others have instructions to spare.
   constexpr bool offers_more_columns(bool is_staged) const { return rounds() > 0 && (is_staged || element_bytes == 2); }
 
-  constexpr bool spares_columns() const { return formula == Formula::kLayerNorm && element_bytes == 2; }
+  constexpr bool spares_columns() const { return rounds() > 0 && !is_gated() && element_bytes == 2; }
+
+  // Such a kernel keeps each row in the ring for one more turn. Its ring is twice the usual size, in two or more
+  // blocks.
+  static constexpr int kLaggingDepth = 3;
+  constexpr bool lags() const { return meeting == Meeting::kGrid; }
+  constexpr int lagging_columns(bool is_staged) const {
+    return element_bytes == 2 ? more_columns(is_staged) : usual_columns(is_staged);
+  }
 
   // For staged results.
   constexpr int buffers() const { return !dealing.is_staged ? 0 : backward && is_gated() && dealing.batch > 1 ? 2 : 1; }
@@ -55,17 +62,14 @@ struct Variant {
                         : is_light && !dealing.is_staged ? 1024
                                                          : 768;
     const int by_registers = !backward ? forward : is_heavy ? 384 : 512;
-    return std::min(by_registers, kRingBytes / ((inputs() + buffers()) * tensor_bytes()) / 32 * 32);
-  }
-
-  // With the larger shared memory of a GPU that has clusters.
-  constexpr int threads_in_cluster() const {
-    return backward && formula == Formula::kRmsNorm && element_bytes == 2 && dealing.is_staged ? 512
-                                                                                               : resident_threads();
+    const int least_bytes = ((lags() ? kLaggingDepth : 1) * inputs() + buffers()) * tensor_bytes();
+    return std::min(by_registers, (lags() ? 2 : 1) * (kRingBytes / least_bytes / 32 * 32));
   }
 
   constexpr int tensor_bytes() const { return dealing.ring_bytes(element_bytes); }
-  constexpr int depth() const { return (kRingBytes / resident_threads() / tensor_bytes() - buffers()) / inputs(); }
+  constexpr int depth() const {
+    return lags() ? kLaggingDepth : (kRingBytes / resident_threads() / tensor_bytes() - buffers()) / inputs();
+  }
 
   // Backward reuses the ring to add up its threads' parameter gradients.
   constexpr int ring_bytes_per_thread() const {
@@ -92,74 +96,97 @@ struct RowTensor {
   }
 };
 
-// `is_aligned` if every row of every tensor starts and ends on a 16-byte boundary. It is the same for all variants of
-// one formula and dtype.
-inline Dealing deal_rows(const Variant& variant, int width, bool is_aligned) {
+// Rows this short are faster to copy than to read between gaps.
+constexpr int kCopiedRow = 4;
+
+// `is_aligned` if every row of every tensor starts and ends on a 16-byte boundary.
+inline Dealing deal_rows(const Variant& variant, int width, bool is_aligned, bool has_gaps) {
+  const bool is_staged = !is_aligned || width <= kShortRow;
+  const Dealing usual{usual_columns(is_staged), is_staged}, more{more_columns(is_staged), is_staged};
+  Dealing dealing = usual;
+  // Narrow rows that are whole sectors meet in the same banks, so a warp is better off with fewer of them.
+  const bool shares_banks = is_staged && width <= 64 && width * variant.element_bytes % 64 == 0;
   if (width <= kShortRow) {
     const int columns = width <= 2 ? width : width <= 4 ? 4 : kShortRow;
-    return {columns, true, batch_for(columns)};
+    dealing = {columns, true, batch_for(columns)};
+  } else if (variant.offers_more_columns(is_staged)) {
+    if (!shares_banks) dealing = deal_shared_rows(width, is_staged, 512, 384);
+    if (variant.spares_columns()) dealing = spare_columns(dealing, width);
   }
-  const bool is_staged = !is_aligned;
-  if (!variant.offers_more_columns(is_staged)) return {usual_columns(is_staged), is_staged};
-  const Dealing dealing = deal_shared_rows(width, is_staged, 512, 384), lighter{dealing.columns - kSparedColumns, true};
-  const bool is_covered = lighter.threads_for(width) == dealing.threads_for(width);
-  return is_staged && variant.spares_columns() && is_covered ? lighter : dealing;
+  if (!has_gaps || width <= kCopiedRow || dealing.allows_gaps(width, variant.element_bytes)) return dealing;
+  if (usual.allows_gaps(width, variant.element_bytes)) return usual;
+  return variant.offers_more_columns(is_staged) && more.allows_gaps(width, variant.element_bytes) ? more : dealing;
 }
 
-// For a row that no block holds. The plan may deal it otherwise than `variant` does.
-inline RowPlan plan_slices(Variant variant, int rows, int width, int multiprocessors, int largest_cluster) {
-  constexpr int kMostSlicesInGrid = 64;
-  if (variant.spares_columns() && variant.dealing.is_staged) {
-    // With more warps, a turn in one of the largest clusters is shorter.
-    constexpr int kBlock = 448;
-    const Dealing usual{usual_columns(true), true};
-    const bool needs_large_cluster =
-        2 * variant.dealing.threads_for(width) > largest_cluster * variant.resident_threads();
-    if (needs_large_cluster && usual.threads_for(width) <= largest_cluster * kBlock) variant.dealing = usual;
-  }
-  // Fuller multiprocessors, if a row then needs no cluster of more than half the largest size.
-  const int share = ceil_div(variant.dealing.threads_for(width), std::max(1, largest_cluster / 2));
-  const bool crowds =
-      largest_cluster > 1 && share > variant.resident_threads() && share <= variant.threads_in_cluster();
-  const int resident = crowds ? variant.threads_in_cluster() : variant.resident_threads();
-  const auto plan_with = [&](int largest_team, Meeting meeting) {
+inline RowPlan plan_cluster(const Variant& variant, int rows, int width, int multiprocessors, int largest_cluster) {
+  const int resident = variant.resident_threads();
+  const auto plan_with = [&](int largest_team) {
     RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, resident, multiprocessors);
-    plan.meeting = meeting;
+    plan.meeting = Meeting::kCluster;
     return plan;
   };
+  RowPlan plan = plan_with(resident);
+  // A group of multiprocessors holds just one cluster of more than half the largest size, so it may as well fill it.
+  if (2 * plan.slices > largest_cluster)
+    plan = plan_with(round_up(ceil_div(variant.dealing.threads_for(width), largest_cluster), 32));
+  if (!variant.dealing.is_staged && plan.threads() == resident) return plan;
   // Blocks that share a multiprocessor leave less of it idle, and cover each other's meetings.
-  const auto finest = [&](RowPlan plan, int most_slices) {
-    for (int blocks = 2; blocks <= 4 && resident / blocks >= kUsualRowBlock / 2; ++blocks) {
-      const RowPlan finer = plan_with(resident / blocks / 32 * 32, plan.meeting);
-      if (finer.slices <= most_slices) plan = finer;
-    }
-    return plan;
-  };
-
-  RowPlan plan = plan_with(resident, Meeting::kCluster);
-  if (plan.slices <= largest_cluster) {
-    // A group of multiprocessors holds just one cluster of more than half the largest size, so it may as well fill it.
-    if (2 * plan.slices > largest_cluster)
-      plan = plan_with(round_up(ceil_div(variant.dealing.threads_for(width), largest_cluster), 32), Meeting::kCluster);
-    return !variant.dealing.is_staged && plan.threads() == resident ? plan : finest(plan, largest_cluster);
+  for (int blocks = 2; blocks <= 4 && resident / blocks >= kUsualRowBlock / 2; ++blocks) {
+    const RowPlan finer = plan_with(resident / blocks / 32 * 32);
+    if (finer.slices <= largest_cluster) plan = finer;
   }
-  // A row's blocks must all run at once, even beside another such kernel.
-  if (plan.slices <= std::min(kMostSlicesInGrid, multiprocessors / 2)) {
-    return finest(plan_with(resident, Meeting::kGrid), kMostSlicesInGrid);
-  }
-  variant.dealing = {usual_columns(true), true};
-  return plan_with(kUsualRowBlock, Meeting::kWorkspace);
+  return plan;
 }
 
-// `largest_cluster()` is asked only about wide rows.
+// Of the block sizes with which a row's blocks all run at once, even beside another such kernel, the one that keeps the
+// most rows under way. Nothing if there is none.
+inline std::optional<RowPlan> plan_grid(Variant variant, int rows, int width, const Gpu& gpu) {
+  constexpr int kReservedBytes = 1024;
+  variant.meeting = Meeting::kGrid;
+  variant.dealing.columns = variant.lagging_columns(variant.dealing.is_staged);
+  const int resident = variant.resident_threads();
+  std::optional<RowPlan> best;
+  double best_merit = 0;
+  for (int shares = 2; shares <= (variant.backward ? 4 : 2) && resident / shares >= 64; ++shares) {
+    RowPlan plan = plan_rows(rows, width, variant.dealing, resident / shares / 32 * 32, resident, gpu.multiprocessors);
+    const int block_bytes = plan.shared_bytes(variant.ring_bytes_per_thread()) + kReservedBytes;
+    const int blocks = std::min(resident / plan.threads(), (gpu.shared_bytes + kReservedBytes) / block_bytes);
+    const int runs = gpu.multiprocessors * blocks / plan.slices;
+    // More slices have more posts to read, and must earn that.
+    const double merit = runs / (200.0 + plan.slices);
+    if (runs < 2 || merit <= best_merit) continue;
+    best_merit = merit;
+    plan.meeting = Meeting::kGrid;
+    plan.set_runs(runs, rows);
+    best = plan;
+  }
+  if (best && variant.spares_columns() && variant.dealing.is_staged) {
+    const int fewer = variant.dealing.columns - kSparedColumns;
+    if (best->slices * best->team * fewer >= width) best->dealing.columns = fewer;
+  }
+  return best;
+}
+
+// A row that no block holds may be dealt otherwise than `variant` says. `largest_cluster()` is asked only about those.
 template <class LargestCluster>
-RowPlan plan_launch(const Variant& variant, int rows, int width, int multiprocessors,
+RowPlan plan_launch(const Variant& variant, int rows, int width, const Gpu& gpu,
                     const LargestCluster& largest_cluster) {
   const int resident = variant.resident_threads();
   const int largest_team = variant.rounds() > 0 ? resident : std::min(resident, kUsualRowBlock);
-  RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, resident, multiprocessors);
-  if (plan.slices > 1 && variant.rounds() > 0)
-    return plan_slices(variant, rows, width, multiprocessors, largest_cluster());
+  RowPlan plan = plan_rows(rows, width, variant.dealing, largest_team, resident, gpu.multiprocessors);
+  if (plan.slices > 1 && variant.rounds() > 0) {
+    // Staged rows leave little time for a cluster's meetings: enough only in forward, and in a small one.
+    const int most_slices = !variant.dealing.is_staged ? largest_cluster()
+                            : variant.backward         ? 1
+                                                       : largest_cluster() / 3;
+    if (plan.slices <= most_slices) return plan_cluster(variant, rows, width, gpu.multiprocessors, largest_cluster());
+    if (const std::optional<RowPlan> in_grid = plan_grid(variant, rows, width, gpu)) return *in_grid;
+    const Variant last_resort{variant.formula, variant.backward, variant.element_bytes, {usual_columns(true), true}};
+    plan = plan_rows(rows, width, last_resort.dealing, kUsualRowBlock, last_resort.resident_threads(),
+                     gpu.multiprocessors);
+    plan.meeting = Meeting::kWorkspace;
+    return plan;
+  }
   if (!variant.backward && 2 * plan.threads() <= resident) {
     // Multiprocessors differ in speed, and short blocks even that out. Each starts while a neighbour streams. Staged
     // rows' parameters take longer to load.

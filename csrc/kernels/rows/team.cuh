@@ -3,15 +3,19 @@
 
 #include "kernels/common/row_team.cuh"
 #include "kernels/rows/params.h"
+#include "kernels/rows/relay.cuh"
 
 namespace torchweld::rows {
 
-template <class T, Formula kFormula, bool kBackward, int kColumns, bool kStaged, bool kInWorkspace = false>
-class Team : public RowTeam<T, kColumns, kStaged, batch_for(kColumns), sums_of(kFormula, kBackward)> {
+template <class T, Formula kFormula, bool kBackward, int kColumns, bool kStaged, Meeting kMeeting = Meeting::kNowhere>
+class Team : public RowTeam<T, kColumns, kStaged, batch_for(kColumns), sums_of(kFormula, kBackward),
+                            (kMeeting == Meeting::kGrid)> {
+  static constexpr bool kLags = kMeeting == Meeting::kGrid, kInWorkspace = kMeeting == Meeting::kWorkspace;
+
  public:
   using Element = T;
   static constexpr int kBatch = batch_for(kColumns), kSums = sums_of(kFormula, kBackward);
-  static constexpr Variant kVariant{kFormula, kBackward, sizeof(T), {kColumns, kStaged, kBatch}, kInWorkspace};
+  static constexpr Variant kVariant{kFormula, kBackward, sizeof(T), {kColumns, kStaged, kBatch}, kMeeting};
   static constexpr int kInputs = kVariant.inputs();
   static constexpr int kInput = 0, kGate = 1, kGradOut = kInputs - 1;  // positions among a turn's rows
 
@@ -38,12 +42,14 @@ class Team : public RowTeam<T, kColumns, kStaged, batch_for(kColumns), sums_of(k
       row = next;
       return sources;
     };
-    return this->template feed<kInputs, kVariant.depth()>(this->turns(), cursor);
+    return this->template feed<kInputs, kVariant.depth(), kLags>(this->turns(), cursor);
   }
 
   // Calls `visit(row, inputs, store)`, which may then call `store(result, values, index among the results)`.
   template <class Feed, class Visit>
-  __device__ __forceinline__ void for_each_row(Feed& feed, const Visit& visit) const {
+  __device__ __forceinline__ void for_each_row(Feed& feed, const Visit& visit) const
+    requires(!kLags)
+  {
 #pragma unroll 1
     for (int turns = this->turns(), row = this->first_row(); turns > 0; --turns, row += params_.plan.row_step) {
 #pragma unroll
@@ -57,9 +63,43 @@ class Team : public RowTeam<T, kColumns, kStaged, batch_for(kColumns), sums_of(k
     }
   }
 
+  // With a lag, each row is visited twice. The first visit ends at `average`. In the second, the compiler drops the
+  // sums that lead up to it.
+  template <class Feed, class Visit>
+  __device__ __forceinline__ void for_each_row(Feed& feed, const Visit& visit)
+    requires(kLags)
+  {
+    relay_.open(params_.plan, this->slice(), shared_address(this->ring()) + blockDim.x * kRingBytesPerThread);
+    int row = this->first_row();
+    const auto store = [&](void* result, const Floats<kColumns>& values, int = 0) { this->store(result, row, values); };
+    Floats<kColumns> inputs[kInputs];
+    const auto peek = [&] {
+      relay_.look_for_posts();
+      feed.peek(inputs);
+      is_peeking_ = true;
+      visit(row, inputs, store);
+    };
+    peek();
+    feed.skip();
+#pragma unroll 1
+    for (int turns = this->turns(); turns > 0; --turns) {
+      peek();
+      feed.take(inputs);
+      is_peeking_ = false;
+      visit(row, inputs, store);
+      row += params_.plan.row_step;
+    }
+  }
+
   // Turns each thread's sums over its columns into means over the row. False if that takes another launch.
   __device__ __forceinline__ bool average(int row, int round, Floats<kSums>& sums) {
-    if (kInWorkspace && round < params_.known_rounds) {
+    if constexpr (kLags) {
+      if (is_peeking_) {
+        totals_ = relay_.pass(sums);
+        return false;
+      }
+      sums = round == 0 ? totals_ : relay_.add_at_once(sums);
+    } else if (kInWorkspace && round < params_.known_rounds) {
       sums = add_slices(row, round);
     } else {
       sums = this->add_row(sums);
@@ -95,6 +135,9 @@ class Team : public RowTeam<T, kColumns, kStaged, batch_for(kColumns), sums_of(k
   }
 
   const Params& params_;
+  Relay<kSums> relay_{};
+  Floats<kSums> totals_{};
+  bool is_peeking_ = false;
 };
 
 }  // namespace torchweld::rows

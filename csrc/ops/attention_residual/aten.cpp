@@ -42,6 +42,12 @@ void for_each_token_block(const Call& call, const Visit& visit) {
 // Not a matrix product, which TF32 would round.
 Tensor row_dot(const Tensor& a, const Tensor& b) { return (a * b).sum(2, true); }
 
+// Each value's score and reciprocal RMS.
+std::vector<Tensor> statistics_of(const Call& call, const Block& block, const Tensor& probe) {
+  const Tensor scale = block.values.square().mean(2, true).add_(call.eps).rsqrt_();
+  return {row_dot(block.values, probe).mul_(scale), scale};
+}
+
 }  // namespace
 
 Results aten_forward(const Call& call) {
@@ -49,11 +55,12 @@ Results aten_forward(const Call& call) {
   if (out.numel() == 0) return {out, statistics.zero_()};
   const Tensor probe = widened(call, call.query) * widened(call, call.norm_weight);
   for_each_token_block(call, [&](const Block& block) {
-    const Tensor scale = block.values.square().mean(2, true).add_(call.eps).rsqrt_();
-    const Tensor scores = row_dot(block.values, probe).mul_(scale), largest = scores.amax(1, true);
+    const std::vector<Tensor> of_values = statistics_of(call, block, probe);
+    const Tensor &scores = of_values[0], largest = scores.amax(1, true);
     const Tensor weights = (scores - largest).exp_(), share = weights.sum(1, true).reciprocal_();
     block.of(matrix(call, out)).copy_(block.values.mul_(weights.mul_(share)).sum(1));
-    block.of(by_token(call, statistics)).copy_(at::cat({at::cat({largest, share}, 2), at::cat({scores, scale}, 2)}, 1));
+    const Tensor all = at::cat({at::cat({largest, share}, 2), at::cat(of_values, 2)}, 1);
+    block.of(by_token(call, statistics)).copy_(all.narrow(1, 0, statistics.size(0)));
   });
   return {out, statistics};
 }
@@ -67,7 +74,8 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Tensor grad_out = matrix(call, backward.grad_out), statistics = by_token(call, backward.statistics);
   for_each_token_block(call, [&](const Block& block) {
     const std::vector<Tensor> of_softmax = block.of(statistics).slice(1, 0, 1).split(1, 2);
-    const std::vector<Tensor> of_values = block.of(statistics).slice(1, 1).split(1, 2);
+    const std::vector<Tensor> of_values =
+        call.width() > kNarrowRow ? block.of(statistics).slice(1, 1).split(1, 2) : statistics_of(call, block, probe);
     const Tensor &scores = of_values[0], &scale = of_values[1];
     const Tensor weights = (scores - of_softmax[0]).exp_().mul_(of_softmax[1]);
     const Tensor gradient = widened(call, block.of(grad_out)).unsqueeze(1), agreement = row_dot(block.values, gradient);

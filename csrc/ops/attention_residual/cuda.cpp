@@ -38,7 +38,7 @@ struct Launch {
     params.plan = plan_rows(tokens, width, dealing, resident, resident, cuda.gpu().multiprocessors);
     params.plan.is_dense = true;
     for (const Tensor& given : inputs) {
-      const Tensor& input = borrow(params.plan.needs_dense_rows() ? given.contiguous() : given);
+      const Tensor& input = borrow(dealing.allows_gaps(width, size_of(dtype)) ? given : given.contiguous());
       params.inputs[params.input_count++] = {input.const_data_ptr(), stride_of(input)};
       params.plan.is_dense &= input.is_contiguous();
     }

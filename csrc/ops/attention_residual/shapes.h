@@ -4,14 +4,14 @@
 #include <tuple>
 #include <vector>
 
+#include "kernels/attention_residual/statistics.h"
 #include "ops/common/checks.h"
 #include "ops/common/dispatch.h"
 #include "ops/common/routing.h"
 
 namespace torchweld::attention_residual {
 
-// The output, and statistics [1 + L, ..., 2]: the softmax's largest score and reciprocal sum, then each value's score
-// and reciprocal RMS.
+// The output, and statistics [1 + L, ..., 2], or [1, ..., 2] for narrow rows.
 using Results = std::tuple<Tensor, Tensor>;
 // Of each tensor in `values`, the query and the norm's weight.
 using Gradients = std::vector<Tensor>;
@@ -35,7 +35,7 @@ struct Call {
   int64_t width() const { return query.size(0); }
 
   c10::SymDimVector statistics_shape() const {
-    c10::SymDimVector shape{depth() + 1};
+    c10::SymDimVector shape{value_shape().back() > kNarrowRow ? depth() + 1 : 1};
     shape.append(value_shape().begin(), value_shape().end() - 1);
     shape.push_back(2);
     return shape;

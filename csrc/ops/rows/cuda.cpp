@@ -43,6 +43,8 @@ struct Operand {
     rows = *describe(tensor, row_axes);
   }
 
+  bool has_gaps() const { return tensor.defined() && !tensor.is_contiguous(); }
+
   void close_gaps(int64_t row_axes) {
     if (tensor.defined()) *this = Operand(tensor.contiguous(), row_axes);
   }
@@ -69,14 +71,13 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& u
   Variant variant{params.formula, upstream.defined(), size_of(params.dtype)};
   const bool is_aligned = call.width() * variant.element_bytes % 16 == 0 && input.has_aligned_starts() &&
                           gate.has_aligned_starts() && grad_out.has_aligned_starts();
-  variant.dealing = deal_rows(variant, params.width, is_aligned);
-  RowPlan& plan = params.plan =
-      plan_launch(variant, params.rows, params.width, cuda.gpu().multiprocessors, largest_cluster);
-  plan.is_dense = true;
-  for (Operand* operand : {&input, &gate, &grad_out}) {
-    if (plan.needs_dense_rows()) operand->close_gaps(call.row_axes);
-    plan.is_dense &= !operand->tensor.defined() || operand->tensor.is_contiguous();
+  const auto has_gaps = [&] { return input.has_gaps() || gate.has_gaps() || grad_out.has_gaps(); };
+  variant.dealing = deal_rows(variant, params.width, is_aligned, has_gaps());
+  if (!variant.dealing.allows_gaps(params.width, variant.element_bytes)) {
+    for (Operand* operand : {&input, &gate, &grad_out}) operand->close_gaps(call.row_axes);
   }
+  RowPlan& plan = params.plan = plan_launch(variant, params.rows, params.width, cuda.gpu(), largest_cluster);
+  plan.is_dense = !has_gaps();
   params.input = input.rows;
   params.gate = gate.rows;
   params.grad_out = grad_out.rows;
