@@ -15,6 +15,17 @@ void check_vectors(int tokens, int vectors, bool backward) {
   check(plan.grid_teams == ceil_div(tokens, plan.run_tokens), "the runs just cover the tokens");
 }
 
+void check_stretches(int tokens, int channels, int element_bytes, bool backward) {
+  const Plan plan = plan_stretches(tokens, channels, element_bytes, backward, kMultiprocessors);
+  check(plan.team == 32 * plan.slices, "a warp has each stretch");
+  check(plan.grid_teams == ceil_div(tokens, plan.run_tokens), "the runs just cover the tokens");
+  const int size = plan.stretch_step + stretch_overlap(element_bytes), last = (plan.slices - 1) * plan.stretch_step;
+  check(size <= 32 * stretch_channels(element_bytes), "a warp's lanes hold its stretch");
+  check(size * element_bytes + kSectorBytes <= 32 * 16, "and move it in one vector each");
+  check(last + size >= channels && (channels - last) * element_bytes >= kSectorBytes,
+        "the last stretch ends the token, and holds its last sector");
+}
+
 void check_layout(const PanelLayout& layout, int row_bytes, int stride_bytes) {
   check(layout.pitch % 16 == stride_bytes % 16, "each row is as far past a boundary as in the tensor");
   if (layout.is_flat) return;
@@ -24,33 +35,44 @@ void check_layout(const PanelLayout& layout, int row_bytes, int stride_bytes) {
   }
 }
 
-void check_panels(int tokens, int channels, int element_bytes, int gap, bool backward, int shared_bytes) {
+void check_panels(int tokens, int batch, int channels, int element_bytes, int gap, bool backward, int shared_bytes) {
   Plan plan = shape_panels(channels, backward);
-  const int row_bytes = plan.team * element_bytes, stride_bytes = (channels + gap) * element_bytes;
-  const int inputs = 1 + backward;
+  const int row_bytes = plan.team * element_bytes, stride_bytes = (channels + gap) * element_bytes,
+            panels = 2 + backward;
   const PanelLayout layout = PanelLayout::of(row_bytes, stride_bytes, plan.slices == 1);
   check_layout(layout, row_bytes, stride_bytes);
-  fit_panels(plan, tokens, inputs * layout.pitch, layout.pitch, backward, kMultiprocessors, shared_bytes);
+  fit_panels(plan, tokens, tokens / batch, panels * layout.pitch, backward, kMultiprocessors, shared_bytes);
   check(plan.slices == ceil_div(channels, plan.team), "the slices just cover the channels");
   check(plan.panel_threads() <= largest_panel_block(backward), "a block fits its registers");
   check(layout.row_vectors % 2 == 0 && layout.row_vectors <= plan.panel_threads(),
         "a block moves whole sectors and rows");
-  check((plan.stages * inputs + 1) * layout.bytes(plan.tile_tokens()) <= shared_bytes, "the panels fit the GPU");
+  check(panels * layout.bytes(plan.tile_tokens()) <= shared_bytes, "the panels fit the GPU");
+  check(!backward || 3 * layout.bytes(plan.tile_tokens()) >= 4 * plan.panel_threads(),
+        "and hold a sum for each thread");
   check(plan.run_tokens > 0 && plan.grid_teams > 0 && plan.grid_teams % plan.teams == 0, "the grid is whole blocks");
-  check((plan.grid_teams - plan.teams) * plan.run_tokens < tokens, "each block has a tile");
+  check(plan.tile(plan.grid_teams / plan.teams - 1, tokens).size() > 0, "each block has a tile");
+  if (tokens > 100000 || channels > 40) return;
+  int covered = 0;
+  for (int index = 0; plan.tile(index, tokens).size() > 0; ++index) {
+    const Range tile = plan.tile(index, tokens);
+    check(tile.begin == covered && tile.size() <= plan.tile_tokens(), "the tiles follow on");
+    covered = tile.end;
+  }
+  check(covered == tokens, "and end with the tokens");
 }
 
 }  // namespace
 
 int main() {
-  for (const int tokens : {1, 5, 67, 4096, 1 << 29}) {
+  for (const int tokens : {1, 5, 67, 4096, 16 * 5001, 1 << 29}) {
     for (int channels = 1; channels < 100000; channels += 1 + channels / 300) {
       for (const bool backward : {false, true}) {
         check_vectors(tokens, channels, backward);
         for (const int element_bytes : {2, 4}) {
+          if (channels > largest_panel_block(backward)) check_stretches(tokens, channels, element_bytes, backward);
           for (const int gap : {0, 1, 3, 8}) {
-            check_panels(tokens, channels, element_bytes, gap, backward, 227 * 1024);
-            check_panels(tokens, channels, element_bytes, gap, backward, 99 * 1024);
+            check_panels(tokens, tokens % 16 == 0 ? 16 : 1, channels, element_bytes, gap, backward, 227 * 1024);
+            check_panels(tokens, tokens % 16 == 0 ? 16 : 1, channels, element_bytes, gap, backward, 99 * 1024);
           }
         }
       }

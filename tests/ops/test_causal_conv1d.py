@@ -78,7 +78,9 @@ def test_runs_longer_than_their_rings(target, channels):
 
 
 @on_targets(SPEC, choose=kernel_targets)
-@pytest.mark.parametrize(("tokens", "channels"), [(400000, 7), (40000, 97), (20000, 513), (9000, 1027)])
+@pytest.mark.parametrize(
+    ("tokens", "channels"), [(1500001, 1), (500003, 3), (400000, 7), (40000, 97), (20000, 513), (9000, 1027)]
+)
 @pytest.mark.parametrize("gap", [0, 3])
 def test_blocks_that_take_several_tiles(target, tokens, channels, gap):
     make = target.maker()

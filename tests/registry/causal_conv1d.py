@@ -41,7 +41,7 @@ def draw(make):
     return call(
         make,
         sum(lengths) + random.choice([0, 0, 1, 40]) if packed else random.choice([1, 2, 3, sum(lengths)]),
-        channels=random.choice([random.randint(20, 300), 8 * random.randint(3, 200)]),
+        channels=random.choice([random.randint(20, 300), random.randint(300, 1500), 8 * random.randint(3, 200)]),
         width=random.choice([1, 2, 3, 4, 4]),
         batch=1 if packed else random.randint(1, 4),
         bounds=[0, *accumulate(lengths)] if packed else None,
@@ -69,7 +69,7 @@ SPEC = OpSpec(
                 call, tokens=150, channels=channels, width=width, bounds=RAGGED
             )
             for width in (1, 2, 3, 4)
-            for channels in (136, 40, 13)
+            for channels in (136, 40, 13, 515)
         },
         "plain": partial(call, tokens=67, batch=2, bias=False, state=False, activation=None, output_final_state=False),
         "packed-to-the-end": partial(call, tokens=130, bounds=RAGGED, state=False),
@@ -77,7 +77,8 @@ SPEC = OpSpec(
         "float32-parameters": partial(call, tokens=67, wide=True),
         "one-channel": partial(call, tokens=67, channels=1),
         "long-runs": partial(call, tokens=200, channels=8200, bounds=[0, 77, 200]),
-        "several-slices": partial(call, tokens=150, channels=601, bounds=RAGGED),
+        "wide-generation": partial(call, tokens=2, batch=5, channels=1027),
+        "wide-plain": partial(call, tokens=67, batch=2, channels=643, bias=False, state=False, activation=None),
         "sliced": sliced,
         "no-sequences": partial(call, tokens=5, bounds=[0]),
         "no-batch": partial(call, tokens=5, batch=0),

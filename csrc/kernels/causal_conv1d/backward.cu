@@ -2,9 +2,9 @@
 //
 // Tiling:  as in forward.cu, but a thread walks its run from the last token down. It recomputes the activation's input,
 //          and carries the unfinished gradients of three earlier inputs. Those start as the final state's gradient and
-//          end as the initial state's. Each team leaves partial sums for the filter, which a second kernel adds in
-//          order.
-// Memory:  48 KB a block, for each thread's next 12 inputs and upstream gradients; or three to five tiles.
+//          end as the initial state's. Each team, or block of teams, leaves partial sums for the filter, which a second
+//          kernel adds in order.
+// Memory:  as in forward.cu, and as much again for the upstream gradient.
 #include "kernels/causal_conv1d/run.cuh"
 #include "kernels/common/column_sums.h"
 
@@ -12,12 +12,11 @@ namespace torchweld::causal_conv1d {
 namespace {
 
 TORCHWELD_HOST_DEVICE float* partials_of(const Params& params, int tap_or_bias) {
-  return params.partials + int64_t{tap_or_bias} * params.plan.grid_teams * params.channels;
+  return params.partials + int64_t{tap_or_bias} * params.plan.partial_rows() * params.channels;
 }
 
 template <class Traffic>
 __global__ void __launch_bounds__(Traffic::kThreads, Traffic::kBlocks) backward(const __grid_constant__ Params params) {
-  using T = typename Traffic::T;
   using Mine = Run<Traffic>;
   using Values = typename Mine::Values;
   constexpr int kChannels = Traffic::kChannels;
@@ -58,7 +57,7 @@ __global__ void __launch_bounds__(Traffic::kThreads, Traffic::kBlocks) backward(
       if (kUsual || params.silu) {
         const Values z = run.template convolve<kUsual>(inputs, current);
 #pragma unroll
-        for (int i = 0; i < kChannels; ++i) gradient[i] = through_activation<T, Activation::kSilu>(gradient[i], z[i]);
+        for (int i = 0; i < kChannels; ++i) gradient[i] = Mine::through_silu(gradient[i], z[i]);
       }
 #pragma unroll
       for (int tap = 0; tap < kHistory; ++tap) {
@@ -82,47 +81,45 @@ __global__ void __launch_bounds__(Traffic::kThreads, Traffic::kBlocks) backward(
         step(std::true_type{}, fed, false);
       }
     }
+    const auto step_down_to = [&](int last, bool is_in_segment) {
 #pragma unroll 1
-    while (position > segment.begin) {
-      const int plain_turns = position > segment.end ? 0 : position - max(segment.begin, kHistory);
-      run.template hurry<2>(feed, plain_turns, [&](auto is_usual, Values(&rows)[2]) { step(is_usual, rows, true); });
-      if (position == segment.begin) break;
-      Values fed[2];
-      feed.take(fed);
-      fed[0] = run.input_at(segment, position - 1 - kHistory, fed[0]);
-      step(std::false_type{}, fed, position <= segment.end);
-    }
+      while (position > last) {
+        Values fed[2];
+        feed.take(fed);
+        fed[0] = run.input_at(segment, position - 1 - kHistory, fed[0]);
+        step(std::false_type{}, fed, is_in_segment);
+      }
+    };
+    // In three loops, so that the runs in a warp take the long one together.
+    step_down_to(segment.end, false);
+    run.template hurry<2>(feed, position - max(segment.begin, kHistory),
+                          [&](auto is_usual, Values(&rows)[2]) { step(is_usual, rows, true); });
+    step_down_to(segment.begin, true);
     if (segment.begin == 0) run.store_state_result(segment.sequence, unfinished);
   });
 
   let_next_kernel_start();
-  if (!run.exists()) return;
 #pragma unroll
   for (int tap = 0; tap <= kTaps; ++tap) {
     if (tap < kTaps ? !run.has_tap(tap) : !params.bias.data) continue;
-    float* partials = partials_of(params, tap) + int64_t{run.team_index} * params.channels + run.first_channel;
-    const Values& sums = tap < kTaps ? grad_weight[tap] : grad_bias;
-    if constexpr (kChannels > 1) {
-      Columns<float, kChannels>{0, 1, kChannels}.store(partials, sums);
-    } else {
-      *partials = sums[0];
-    }
+    Values sums = tap < kTaps ? grad_weight[tap] : grad_bias;
+#pragma unroll
+    for (float& sum : sums.values) sum *= run.filter_scale();
+    run.leave_partials(partials_of(params, tap), sums);
   }
 }
 
 }  // namespace
 
 cudaError_t launch_backward(const Params& params, cudaStream_t stream) {
-  TORCHWELD_TRY(with_type(params.dtype, [&]<class T>() {
-    const auto kernel = params.by_vectors ? backward<ByVectors<T, true>> : backward<ByPanels<T, true>>;
-    return launch(kernel, grid_for(params), stream, params);
-  }));
+  TORCHWELD_TRY(with_traffic<true>(
+      params, [&]<class Traffic>() { return launch(backward<Traffic>, grid_for(params), stream, params); }));
   ColumnSumsBatch batch{};
   for (int tap = 0; tap < params.width; ++tap) {
     const float* partials = partials_of(params, tap + kTaps - params.width);
-    batch.jobs[tap] = {partials, params.plan.grid_teams, params.channels, params.grad_weight, tap, params.width};
+    batch.jobs[tap] = {partials, params.plan.partial_rows(), params.channels, params.grad_weight, tap, params.width};
   }
-  batch.jobs[kTaps] = {partials_of(params, kTaps), params.plan.grid_teams, params.channels, params.grad_bias};
+  batch.jobs[kTaps] = {partials_of(params, kTaps), params.plan.partial_rows(), params.channels, params.grad_bias};
   return launch_column_sums(batch, stream);
 }
 

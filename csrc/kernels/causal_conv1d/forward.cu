@@ -1,9 +1,9 @@
 // Forward of causal_conv1d.
 //
-// Tiling:  a thread takes 16 bytes' worth of channels along a run of tokens, with their filter and the last three
-//          inputs in registers. Warps share nothing, so there is no barrier. Where tokens are narrow or not aligned,
-//          it takes one channel, and its block moves tiles of tokens through shared memory; see plan.h.
-// Memory:  24 KB a block, for each thread's next 12 tokens; or one or two tiles of the input and one of the result.
+// Tiling:  a thread takes some channels along a run of tokens, with their filter and the last three inputs in
+//          registers. It has 16 bytes' worth if tokens are aligned, and else 14 of its warp's stretch; neither needs a
+//          barrier. If tokens are narrow it has one channel, and its block moves tiles through shared memory.
+// Memory:  24 KB a block for each thread's next 12 tokens, or 18 KB for each warp's next 7; or two tiles.
 #include "kernels/causal_conv1d/run.cuh"
 
 namespace torchweld::causal_conv1d {
@@ -11,7 +11,6 @@ namespace {
 
 template <class Traffic>
 __global__ void __launch_bounds__(Traffic::kThreads, Traffic::kBlocks) forward(const __grid_constant__ Params params) {
-  using T = typename Traffic::T;
   using Mine = Run<Traffic>;
   using Values = typename Mine::Values;
   Mine run(params);
@@ -34,7 +33,7 @@ __global__ void __launch_bounds__(Traffic::kThreads, Traffic::kBlocks) forward(c
       Values z = run.template convolve<kUsual>(window, current[0]);
       if (kUsual || params.silu) {
 #pragma unroll
-        for (float& value : z.values) value = activate<T, Activation::kSilu>(value);
+        for (float& value : z.values) value = Mine::silu(value);
       }
       streams.store(out, z);
       out += streams.result_stride();
@@ -56,10 +55,8 @@ __global__ void __launch_bounds__(Traffic::kThreads, Traffic::kBlocks) forward(c
 }  // namespace
 
 cudaError_t launch_forward(const Params& params, cudaStream_t stream) {
-  return with_type(params.dtype, [&]<class T>() {
-    const auto kernel = params.by_vectors ? forward<ByVectors<T, false>> : forward<ByPanels<T, false>>;
-    return launch(kernel, grid_for(params), stream, params);
-  });
+  return with_traffic<false>(
+      params, [&]<class Traffic>() { return launch(forward<Traffic>, grid_for(params), stream, params); });
 }
 
 }  // namespace torchweld::causal_conv1d

@@ -10,10 +10,9 @@ namespace torchweld::causal_conv1d {
 template <class T>
 class Panel {
  public:
-  // `first_channel` is in token 0. The panel keeps room for kHistory tokens before `tokens`. It lies `stage`
-  // bytes past its layout's offset.
+  // `first_channel` is in token 0. The panel keeps room for kHistory tokens before `tokens`.
   __device__ __forceinline__ Panel(const PanelLayout& layout, const T* first_channel, int64_t token_stride,
-                                   Range tokens, int channels, int stage = 0)
+                                   Range tokens, int channels)
       : layout_(layout),
         corner_(reinterpret_cast<const char*>(first_channel + tokens.begin * token_stride)),
         stride_(token_stride * sizeof(T)),
@@ -21,32 +20,11 @@ class Panel {
         rows_(layout.is_flat ? 1 : tokens.size()),
         row_bytes_((layout.is_flat ? tokens.size() : 1) * channels * sizeof(T)) {
     extern __shared__ uint4 memory[];
-    start_ = shared_address(memory) + layout.offset + stage + round_up(kHistory * layout.pitch, 16) + shift_of(corner_);
+    start_ = shared_address(memory) + layout.offset + round_up(kHistory * layout.pitch, 16) + shift_of(corner_);
   }
 
   __device__ __forceinline__ uint32_t address(int token, int channel) const {
     return start_ + static_cast<uint32_t>(token - first_token_) * layout_.pitch + channel * sizeof(T);
-  }
-
-  // In assembly, because nvcc 13.0 never finishes compiling backward if it has to infer the address space.
-  __device__ __forceinline__ static float read(uint32_t address) {
-    if constexpr (sizeof(T) == 4) {
-      float value;
-      asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address));
-      return value;
-    } else {
-      uint32_t bits;
-      asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
-      return unpack_pair<T>(bits).x;
-    }
-  }
-
-  __device__ __forceinline__ static void write(uint32_t address, float value) {
-    if constexpr (sizeof(T) == 4) {
-      asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value));
-    } else {
-      asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(pack_pair<T>(value, 0)));
-    }
   }
 
   // Unless they are near the end of the tensor, the vectors may reach past the rows.

@@ -13,17 +13,19 @@ struct TokenTensor {
   int64_t batch_stride, token_stride;
 };
 
+// Vectors need every token's channels, and the weight, to start and end on 16-byte boundaries.
+enum class Way { kVectors, kStretches, kPanels };
+
 // Results and states are dense.
 struct Params {
   Dtype dtype;
-  bool by_vectors;  // only if every token's channels, and the weight, start and end on 16-byte boundaries
+  Way way;
   bool silu;
   int tokens, batch_tokens;  // of the whole batch, and of one entry
   int sequences, channels, width;
   Plan plan;
   PanelLayout input_panels[2], result_panel;
   int panel_bytes;
-  int second_stage;       // how far the inputs' second panels lie past their first, or 0 without them
   AnyIndices cu_seqlens;  // if absent, the sequences are the batch
   TokenTensor x;
   AnyFloats weight, bias;
@@ -35,7 +37,7 @@ struct Params {
   TokenTensor grad_out;
   const void* grad_final_state;  // or null
   AnyFloats grad_weight, grad_bias;
-  float* partials;  // [kTaps + 1, grid_teams, channels]: of each tap, and of the bias
+  float* partials;  // [kTaps + 1, partial_rows, channels]: of each tap, and of the bias
 };
 
 cudaError_t launch_forward(const Params& params, cudaStream_t stream);

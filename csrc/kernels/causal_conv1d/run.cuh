@@ -3,7 +3,9 @@
 
 #include <cassert>
 
-#include "kernels/causal_conv1d/traffic.cuh"
+#include "kernels/causal_conv1d/by_panels.cuh"
+#include "kernels/causal_conv1d/by_stretches.cuh"
+#include "kernels/causal_conv1d/by_vectors.cuh"
 #include "kernels/common/activation.cuh"
 #include "kernels/common/launch.cuh"
 
@@ -13,9 +15,9 @@ template <class Traffic>
 class Run : public Traffic {
   using T = typename Traffic::T;
   static constexpr int kChannels = Traffic::kChannels;
-  static constexpr Columns<T, kChannels, kChannels> own() { return {0, 1, kChannels}; }
 
  public:
+  using Traffic::own;
   using Values = Floats<kChannels>;
   using Window = Values[kHistory];  // oldest first
 
@@ -40,10 +42,17 @@ class Run : public Traffic {
           for (auto& of_turn : rows) step(is_usual, of_turn);
         }
       }
+      // Runs through panels are short, and a warp waits for the longest remainder among its runs.
+#pragma unroll 1
+      for (; kChannels == 1 && turns > 0; --turns) {
+        Values rows[kTensors];
+        feed.take(rows);
+        step(is_usual, rows);
+      }
     };
     if (is_usual()) {
       take_rounds(std::true_type{});
-    } else if constexpr (kChannels == 1) {
+    } else {
       take_rounds(std::false_type{});
     }
   }
@@ -60,22 +69,29 @@ class Run : public Traffic {
   __device__ __forceinline__ void load_filter() {
     if (has_filter_) return;
     has_filter_ = true;
-    with_elements(params_.weight, [&]<class Element>(const Element* elements) {
-      const Element* first = elements + int64_t{this->first_channel} * params_.width;
-      if constexpr (kChannels > 1) {
-        if (params_.width == kTaps) {
-          constexpr int kCount = kChannels * kTaps;
-          const Floats<kCount> mine = Columns<Element, kCount>{0, 1, kCount}.load(first);
+    read_filter();
 #pragma unroll
-          for (int i = 0; i < kCount; ++i) weight[i % kTaps][i / kTaps] = mine[i];
-          return;
-        }
-      }
+    for (int i = 0; i < kChannels; ++i) {
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap)
-        weight[tap] = has_tap(tap) ? own().gather(first + tap + params_.width - kTaps, params_.width) : Values{};
-    });
-    bias = own().parameter(params_.bias, this->first_channel);
+      for (Values& of_tap : weight) of_tap[i] *= filter_scale();
+      bias[i] *= filter_scale();
+    }
+  }
+
+  // In 16 bits, SiLU is h + h tanh(h), where h is half its input. A halved filter gives h at once.
+  __device__ __forceinline__ float filter_scale() const { return sizeof(T) == 2 && params_.silu ? 0.5f : 1; }
+
+  // These two take what the scaled filter gave, and the second returns the gradient of that.
+  __device__ __forceinline__ static float silu(float h) {
+    return sizeof(T) == 2 ? fmaf(h, fast_tanh(h), h) : activate<T, Activation::kSilu>(h);
+  }
+  __device__ __forceinline__ static float through_silu(float gradient, float h) {
+    if constexpr (sizeof(T) == 2) {
+      const float tanh = fast_tanh(h), gated = fmaf(gradient, tanh, gradient);
+      return fmaf(gated, fmaf(-h, tanh, h), gated);
+    } else {
+      return through_activation<T, Activation::kSilu>(gradient, h);
+    }
   }
 
   // Absent taps are skipped, not zero, so that a NaN reaches no further than the filter does.
@@ -148,6 +164,25 @@ class Run : public Traffic {
   Values weight[kTaps], bias;
 
  private:
+  __device__ __forceinline__ void read_filter() {
+    with_elements(params_.weight, [&]<class Element>(const Element* elements) {
+      const Element* first = elements + int64_t{this->first_channel} * params_.width;
+      if constexpr (Traffic::kIsVector) {
+        if (params_.width == kTaps) {
+          constexpr int kCount = kChannels * kTaps;
+          const Floats<kCount> mine = Columns<Element, kCount>{0, 1, kCount}.load(first);
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) weight[i % kTaps][i / kTaps] = mine[i];
+          return;
+        }
+      }
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap)
+        weight[tap] = has_tap(tap) ? own().gather(first + tap + params_.width - kTaps, params_.width) : Values{};
+    });
+    bias = own().parameter(params_.bias, this->first_channel);
+  }
+
   __device__ __forceinline__ int64_t state_offset(int sequence, int tap) const {
     return (int64_t{sequence} * params_.channels + this->first_channel) * (params_.width - 1) + tap + params_.width -
            kTaps;
@@ -177,9 +212,19 @@ class Run : public Traffic {
   bool has_filter_ = false;
 };
 
+// Calls `use.operator()<Traffic>()`.
+template <bool kBackward, class Use>
+cudaError_t with_traffic(const Params& params, const Use& use) {
+  return with_type(params.dtype, [&]<class T>() {
+    if (params.way == Way::kVectors) return use.template operator()<ByVectors<T, kBackward>>();
+    if (params.way == Way::kPanels) return use.template operator()<ByPanels<T, kBackward>>();
+    return use.template operator()<ByStretches<T, kBackward>>();
+  });
+}
+
 inline Grid grid_for(const Params& params) {
   const Plan& plan = params.plan;
-  if (params.by_vectors) return {ceil_div(int64_t{plan.team} * plan.grid_teams, kVectorBlock), kVectorBlock};
+  if (params.way != Way::kPanels) return {ceil_div(int64_t{plan.team} * plan.grid_teams, kVectorBlock), kVectorBlock};
   return {int64_t{plan.grid_teams / plan.teams} * plan.slices, plan.panel_threads(), params.panel_bytes};
 }
 

@@ -29,15 +29,11 @@ void plan_panels(Params& params, bool backward, const Gpu& gpu) {
   params.input_panels[0] = layout_for(params.x.token_stride);
   if (backward) params.input_panels[1] = layout_for(params.grad_out.token_stride);
   params.result_panel = layout_for(params.channels);
-  fit_panels(plan, params.tokens, params.input_panels[0].pitch + params.input_panels[1].pitch,
-             params.result_panel.pitch, backward, gpu.multiprocessors, gpu.shared_bytes);
+  const int token_bytes = params.input_panels[0].pitch + params.input_panels[1].pitch + params.result_panel.pitch;
+  fit_panels(plan, params.tokens, params.batch_tokens, token_bytes, backward, gpu.multiprocessors, gpu.shared_bytes);
   for (PanelLayout* layout : {&params.input_panels[0], &params.input_panels[1], &params.result_panel}) {
     layout->offset = params.panel_bytes;
     params.panel_bytes += layout->bytes(plan.tile_tokens());
-  }
-  if (plan.stages == 2) {
-    params.second_stage = params.panel_bytes;
-    params.panel_bytes += params.result_panel.offset;
   }
 }
 
@@ -45,6 +41,19 @@ bool has_aligned_tokens(const Tensor& tensor) {
   const TokenTensor tokens = token_tensor(tensor);
   const int64_t all_steps = tokens.batch_stride | tokens.token_stride | tensor.size(2);
   return is_aligned(tensor) && all_steps * tensor.element_size() % 16 == 0;
+}
+
+// `params` must know the sizes. Forward has no `grad_out`.
+Way way_for(const Params& params, bool has_states, const Tensor& x, const Tensor& weight, const Tensor& grad_out) {
+  // States are read and written an element at a time, which coalesces only if neighbouring threads hold neighbouring
+  // channels. That matters more than vectors do where sequences are very short, as in generation.
+  constexpr int64_t kShortSequence = 8;
+  if (has_states && params.tokens < kShortSequence * params.sequences) return Way::kPanels;
+  // Narrower teams would give each warp many runs, whose sequences end at different times.
+  const bool is_wide = params.channels * size_of(params.dtype) > 256, backward = grad_out.defined();
+  if (is_wide && has_aligned_tokens(x) && is_aligned(weight) && (!backward || has_aligned_tokens(grad_out)))
+    return Way::kVectors;
+  return params.channels > largest_panel_block(backward) ? Way::kStretches : Way::kPanels;
 }
 
 void* data_or_null(const Tensor& contiguous_or_undefined) { return any_floats(contiguous_or_undefined).data; }
@@ -63,22 +72,17 @@ void run(const CudaScope& cuda, const Call& call, Params params, Tensor grad_out
   params.sequences = static_cast<int>(call.sequences().expect_int());
   params.channels = static_cast<int>(x.size(2));
   params.width = static_cast<int>(weight.size(1));
-  // States are read and written an element at a time, which coalesces only if neighbouring threads hold neighbouring
-  // channels. That matters more than vectors do where sequences are very short, as in generation.
-  constexpr int64_t kShortSequence = 8;
-  const bool mostly_states =
-      (initial_state.defined() || params.state_result) && params.tokens < kShortSequence * params.sequences;
-  // Narrower teams would give each warp many runs, whose sequences end at different times.
-  const bool is_wide = params.channels * size_of(params.dtype) > 256;
-  params.by_vectors = !mostly_states && is_wide && has_aligned_tokens(x) && is_aligned(weight) &&
-                      (!backward || has_aligned_tokens(grad_out));
-  if (!params.by_vectors) {
+  params.way = way_for(params, initial_state.defined() || params.state_result, x, weight, grad_out);
+  if (params.way == Way::kPanels) {
     x = with_one_token_stride(x);
     if (backward) grad_out = with_one_token_stride(grad_out);
   }
   params.x = token_tensor(x);
   if (backward) params.grad_out = token_tensor(grad_out);
-  if (params.by_vectors) {
+  if (params.way == Way::kStretches) {
+    params.plan =
+        plan_stretches(params.tokens, params.channels, size_of(params.dtype), backward, cuda.gpu().multiprocessors);
+  } else if (params.way == Way::kVectors) {
     const int vectors = params.channels / (16 / size_of(params.dtype));
     params.plan = plan_vectors(params.tokens, vectors, backward, cuda.gpu().multiprocessors);
   } else {
@@ -91,7 +95,7 @@ void run(const CudaScope& cuda, const Call& call, Params params, Tensor grad_out
   if (!backward) return cuda.launch(launch_forward, params);
 
   const Tensor partials =
-      at::empty({kTaps + 1, params.plan.grid_teams, params.channels}, x.options().dtype(at::kFloat));
+      at::empty({kTaps + 1, params.plan.partial_rows(), params.channels}, x.options().dtype(at::kFloat));
   params.partials = partials.data_ptr<float>();
   cuda.launch(launch_backward, params);
 }
