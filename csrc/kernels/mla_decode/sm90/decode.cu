@@ -52,7 +52,7 @@ class Decoder {
       prefetch_descriptor(loading_.queries);
       if (loading_.box_rows) prefetch_descriptor(loading_.cache);
       for (int slot = 0; slot < kSlots; ++slot) {
-        shared_.filled[slot].init(kWarpSize);
+        shared_.filled[slot].init(kWarpgroupThreads);
         shared_.drained[slot].init(kSummers * kWarpgroupThreads);
       }
       for (int index = 0; index < kTurns * kSummers; ++index)
@@ -118,9 +118,8 @@ class Decoder {
         const auto* source = reinterpret_cast<const uint4*>(__shfl_sync(kWholeWarp, found, row));
         copy_row(params_, shared_.slots[slot(part)], warp * kWarpRows + row, source, part * kWidth);
       }
-      filled.expect_copies();
-      sync_loaders();
-      filled.arrive(warp == part);
+      // Arrives once this thread's copies have landed. synccheck miscounts the form without .noinc.
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address()) : "memory");
     }
   }
 
@@ -142,11 +141,17 @@ class Decoder {
     }
   }
 
+  // All four warps arrive for a part that is copied, but one loads it by TMA.
+  __device__ __forceinline__ void arrive_for_other_warps(int part) const {
+#pragma unroll
+    for (int warp = 1; warp < kWarpgroupWarps; ++warp) shared_.filled[slot(part)].arrive();
+  }
+
   // Slots pass from warp to warp, and a barrier cannot tell a warp that is two laps ahead to wait. So they take each
   // turn together.
   __device__ __forceinline__ void load(const Piece& piece, int warp) {
     sync_loaders();
-    if (warp < kParts) load_queries(piece, warp);
+    if (warp < kParts) load_queries(piece, warp), arrive_for_other_warps(warp);
     ++turn_;
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, ++turn_) {
@@ -154,7 +159,7 @@ class Decoder {
       if (!comes_by_tma(piece, tile)) {
         copy_tile(piece, tile * kTile, warp);
       } else if (warp < kParts) {
-        load_part(piece, tile * kTile, warp);
+        load_part(piece, tile * kTile, warp), arrive_for_other_warps(warp);
       }
     }
   }
