@@ -95,6 +95,16 @@ class RowMailbox {
     return to_all_lanes<kSums>(sum);
   }
 
+  // racecheck loses track of __syncthreads once a block's teams have passed their own barriers unequally often. So
+  // the whole block calls this if they may have. Each has had at least `least_rounds`.
+  __device__ __forceinline__ void level_rounds(uint32_t least_rounds) const {
+    if (plan_.team <= kWarpSize || plan_.teams == 1) return;
+#pragma unroll 1
+    for (uint32_t round = least_rounds; __syncthreads_or(round < round_); ++round) {
+      if (round >= round_) sync_team();
+    }
+  }
+
  private:
   static constexpr uint32_t kBlockBytes = kBlockSlots * sizeof(float);
   static constexpr int kFewWarps = 4;
@@ -115,6 +125,10 @@ class RowMailbox {
 
   __device__ __forceinline__ void meet_in_block(float of_warp, uint32_t set) const {
     if (lane_ < kSums) shared_at<float>(outbox_ + set) = of_warp;
+    sync_team();
+  }
+
+  __device__ __forceinline__ void sync_team() const {
 #if __CUDA_ARCH__ == 900
     asm volatile("bar.sync %0, %1;" ::"r"(team_index_ + 1), "r"(plan_.team) : "memory");
 #else

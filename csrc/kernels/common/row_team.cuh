@@ -126,6 +126,9 @@ class RowTeam {
     return plan_.team <= kWarpSize ? add_lanes(of_thread, plan_.team) : mailbox_.add_threads(of_thread);
   }
 
+  // For the whole block, before `leave_partials`, if some rows may have been added up twice.
+  __device__ __forceinline__ void level_rounds() const { mailbox_.level_rounds(turns()); }
+
   // Adds the teams' gradients of each parameter, in order, into this run's row of its `partials`, unless that is null.
   // It overwrites the ring, at a float for each column of each.
   template <int kCount>

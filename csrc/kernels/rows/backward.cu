@@ -95,6 +95,7 @@ __global__ void __launch_bounds__(Mine::kVariant.resident_threads(), 1)
 
   let_next_kernel_start();
   if (kVariant.meeting == Meeting::kWorkspace && params.known_rounds != kVariant.rounds()) return;
+  if constexpr (kVariant.rounds() > 1) team.level_rounds();
   if constexpr (kVariant.has_bias()) {
     team.leave_partials({params.weight_partials, params.bias_partials}, {grad_weight, grad_bias});
   } else if constexpr (kFormula != Formula::kSwiglu) {
