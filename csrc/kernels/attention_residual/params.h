@@ -38,8 +38,16 @@ inline Dealing deal_rows(bool backward, int width, int element_bytes, bool is_al
 
 constexpr int ring_bytes_per_thread(bool backward, const Dealing& dealing, int element_bytes) {
   const int bytes = dealing.ring_bytes(element_bytes);
-  return std::max(kRingBytes / resident_threads(backward, dealing, element_bytes) / bytes * bytes,
-                  backward ? 2 * dealing.columns * 4 : 0);
+  const int usual = kRingBytes / resident_threads(backward, dealing, element_bytes) / bytes * bytes;
+  // Forward needs three staged rows on their way, beside its result, even if that takes more than the usual ring.
+  return std::max(usual, backward ? 2 * dealing.columns * 4 : dealing.is_staged && element_bytes == 2 ? 4 * bytes : 0);
+}
+
+inline RowPlan plan_launch(bool backward, int tokens, int width, const Dealing& dealing, int element_bytes,
+                           const Gpu& gpu) {
+  const int by_memory = gpu.shared_bytes / ring_bytes_per_thread(backward, dealing, element_bytes) / 32 * 32;
+  const int resident = std::min(resident_threads(backward, dealing, element_bytes), by_memory);
+  return plan_rows(tokens, width, dealing, resident, resident, gpu.multiprocessors);
 }
 
 // Contiguous rows at one stride.
