@@ -1,4 +1,6 @@
 // The convolution's launch plans fit the hardware and cover every token and channel, and a panel's rows do not overlap.
+#include <utility>
+
 #include "check.h"
 #include "kernels/causal_conv1d/plan.h"
 
@@ -47,7 +49,7 @@ void check_panels(int tokens, int batch, int channels, int element_bytes, int ga
   check(layout.row_vectors % 2 == 0 && layout.row_vectors <= plan.panel_threads(),
         "a block moves whole sectors and rows");
   check(panels * layout.bytes(plan.tile_tokens()) <= shared_bytes, "the panels fit the GPU");
-  check(!backward || 3 * layout.bytes(plan.tile_tokens()) >= 4 * plan.panel_threads(),
+  check(!backward || panels * layout.bytes(plan.tile_tokens()) >= 4 * plan.panel_threads(),
         "and hold a sum for each thread");
   check(plan.run_tokens > 0 && plan.grid_teams > 0 && plan.grid_teams % plan.teams == 0, "the grid is whole blocks");
   check(plan.tile(plan.grid_teams / plan.teams - 1, tokens).size() > 0, "each block has a tile");
@@ -64,15 +66,17 @@ void check_panels(int tokens, int batch, int channels, int element_bytes, int ga
 }  // namespace
 
 int main() {
-  for (const int tokens : {1, 5, 67, 4096, 16 * 5001, 1 << 29}) {
+  constexpr std::pair<int, int> kTokensAndBatch[] = {{1, 1},     {5, 1},          {67, 1},      {4096, 1},
+                                                     {4096, 16}, {16 * 5001, 16}, {1 << 29, 1}, {1 << 29, 16}};
+  for (const auto& [tokens, batch] : kTokensAndBatch) {
     for (int channels = 1; channels < 100000; channels += 1 + channels / 300) {
       for (const bool backward : {false, true}) {
         check_vectors(tokens, channels, backward);
         for (const int element_bytes : {2, 4}) {
           if (channels > largest_panel_block(backward)) check_stretches(tokens, channels, element_bytes, backward);
           for (const int gap : {0, 1, 3, 8}) {
-            check_panels(tokens, tokens % 16 == 0 ? 16 : 1, channels, element_bytes, gap, backward, 227 * 1024);
-            check_panels(tokens, tokens % 16 == 0 ? 16 : 1, channels, element_bytes, gap, backward, 99 * 1024);
+            check_panels(tokens, batch, channels, element_bytes, gap, backward, 227 * 1024);
+            check_panels(tokens, batch, channels, element_bytes, gap, backward, 99 * 1024);
           }
         }
       }
