@@ -7,7 +7,7 @@ from tests.registry.rows import DYT_SPEC, LAYER_SPEC, RMS_SPEC, SPECS, SWIGLU_SP
 from tests.support.accuracy import check
 from tests.support.layouts import LAYOUTS
 from tests.support.running import evaluate
-from tests.support.spec import Maker, kernel_targets, main_targets, on_targets
+from tests.support.spec import Maker, Target, kernel_targets, main_targets, on_targets
 
 SPEC = RMS_SPEC  # ties this module's tests to the folder of all four ops
 
@@ -62,6 +62,19 @@ def test_blocks_that_take_many_turns(target, spec, rows, width):
     first = check(spec, target, arguments)
     again = evaluate(spec, spec.function, arguments, upstream=first.upstream)
     assert all(torch.equal(again[name], first[name]) for name in first)
+
+
+@each_row_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_many_blocks_on_the_cpu(spec, dtype):
+    target = Target("cpu", "aten", dtype)
+    check(spec, target, at_size(spec, target.maker(), 601, 1001))
+
+
+def test_a_gates_gradient_survives_an_overflow_of_the_other():
+    gate, up = torch.tensor([3e38, -3e38], requires_grad=True), torch.tensor([0.25, 0.25], requires_grad=True)
+    torchweld.swiglu(gate, up).backward(torch.tensor([4.0, 4.0]))
+    assert gate.grad.tolist() == [1, 0] and up.grad.tolist() == [torch.inf, 0]
 
 
 @on_targets(SPEC, choose=kernel_targets)

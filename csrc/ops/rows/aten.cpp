@@ -1,4 +1,6 @@
 // The row ops from PyTorch's operators, a block of rows at a time.
+#include <ATen/Parallel.h>
+
 #include "ops/common/blocks.h"
 #include "ops/rows/shapes.h"
 
@@ -26,37 +28,68 @@ struct Matrices {
     return is_given(tensor) ? tensor->to(wide_dtype(call.input)).flatten() : Tensor();
   }
 
+  int64_t block_rows() const {
+    if (!input.is_cpu() || call.op != "swiglu") return items_per_hot_block(input, input.size(1));
+    // Its many tensors should fit each core's own cache. Having no sums, it may let the blocks follow the threads.
+    constexpr int64_t kThreadElements = int64_t{1} << 16;
+    return std::clamp<int64_t>(kThreadElements * at::get_num_threads() / input.size(1), 1,
+                               items_per_block(input.size(1)));
+  }
+
   // Calls `visit(block)`, where `block(matrix)` is a view of some rows.
   template <class Visit>
   void for_each(const Visit& visit) const {
     if (input.numel() == 0) return;
-    for_each_block(input.size(0), items_per_hot_block(input, input.size(1)), [&](int64_t first, int64_t count) {
+    for_each_block(input.size(0), block_rows(), [&](int64_t first, int64_t count) {
       visit([=](const Tensor& matrix) { return matrix.narrow(0, first, count); });
     });
   }
 
   Tensor widened(const Tensor& rows) const { return rows.to(wide_dtype(input)); }
-  Tensor read(const Tensor& rows) const { return copy_as(rows, wide_dtype(input)); }
-
-  // As `read`, but in the place of `result` if that is wide, which makes the copy back free.
-  Tensor read_for(const Tensor& result, const Tensor& rows) const {
-    return result.scalar_type() == wide_dtype(input) ? result.copy_(rows) : read(rows);
+  Tensor room_like(const Tensor& rows) const {
+    return at::empty(rows.sizes(), rows.options().dtype(wide_dtype(input)));
   }
 
-  // In place. For the norms, returns what each row was multiplied by.
-  Tensor transform(const Tensor& values) const {
-    if (alpha.defined()) values.mul_(alpha).tanh_();
-    if (!call.is_norm()) return {};
+  // Where to compute `result`: in its own place if that is wide, which makes the copy back free.
+  Tensor room_for(const Tensor& result) const {
+    return result.scalar_type() == wide_dtype(input) ? result : room_like(result);
+  }
+
+  // Wide `rows`, which are copied to `room` only if they must be. The first pass over them then writes there.
+  Tensor read(const Tensor& rows, const Tensor& room) const {
+    return rows.scalar_type() == room.scalar_type() && rows.is_contiguous() ? rows : room.copy_(rows);
+  }
+
+  // Not for swiglu. For the norms, returns what each row was multiplied by.
+  Tensor transform(Tensor values, const Tensor& rows) const {
+    Tensor source = read(rows, values);
+    if (alpha.defined()) {
+      at::mul_out(values, source, alpha).tanh_();
+      return {};
+    }
     if (call.op == "layer_norm") {
-      values.sub_(row_mean(values));
+      source = at::sub_out(values, source, row_mean(source));
       values.sub_(row_mean(values));  // what the rounding of the first mean lost
     }
-    const Tensor scale = row_mean(values.square()).add_(call.eps).rsqrt_();
-    values.mul_(scale);
+    const Tensor scale = row_mean(source.square()).add_(call.eps).rsqrt_();
+    at::mul_out(values, source, scale);
     return scale;
   }
 
-  Tensor activate(const Tensor& z) const { return call.gate_activation == "silu" ? at::silu(z) : z.sigmoid(); }
+  Tensor activate(Tensor room, const Tensor& z) const {
+    return call.gate_activation == "silu" ? at::silu_out(room, read(z, room)) : at::sigmoid_out(room, read(z, room));
+  }
+
+  // Writes the activation and its slope, from one exponential.
+  void activate_with_slope(Tensor activated, Tensor slope, const Tensor& z) const {
+    const Tensor source = read(z, activated), one = at::ones({}, slope.options());
+    if (call.gate_activation == "silu") {
+      at::mul_out(activated, source, at::sigmoid_out(slope, source));
+      at::lerp_out(slope, activated, one, slope);
+    } else {
+      at::sigmoid_backward_out(slope, one, at::sigmoid_out(activated, source));
+    }
+  }
 };
 
 }  // namespace
@@ -64,12 +97,17 @@ struct Matrices {
 Results aten_forward(const Call& call) {
   const auto [out] = call.allocate();
   const Matrices given(call);
+  const Tensor out_rows = given.matrix(out);
   given.for_each([&](const auto& block) {
-    const Tensor result = block(given.matrix(out)), values = given.read_for(result, block(given.input));
-    given.transform(values);
-    if (given.weight.defined()) values.mul_(given.weight);
-    if (given.bias.defined()) values.add_(given.bias);
-    if (given.gate.defined()) values.mul_(given.activate(given.widened(block(given.gate))));
+    const Tensor result = block(out_rows), values = given.room_for(result);
+    if (call.op == "swiglu") {
+      given.activate(values, block(given.gate)).mul_(given.widened(block(given.input)));
+    } else {
+      given.transform(values, block(given.input));
+      if (given.weight.defined()) values.mul_(given.weight);
+      if (given.bias.defined()) values.add_(given.bias);
+      if (given.gate.defined()) values.mul_(given.activate(given.room_like(values), block(given.gate)));
+    }
     result.copy_(values);
   });
   return {out};
@@ -79,7 +117,8 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Call& call = backward.forward;
   const auto [grad_input, grad_weight, grad_bias, grad_gate, grad_alpha] = backward.allocate();
   const Matrices given(call);
-  const Tensor grad_out = given.matrix(backward.grad_out);
+  const Tensor grad_out = given.matrix(backward.grad_out), input_results = given.matrix(grad_input),
+               gate_results = given.gate.defined() ? given.matrix(grad_gate) : Tensor();
   const auto zeros_for = [&](const Tensor& gradient) {
     return at::zeros({gradient.numel()}, gradient.options().dtype(wide_dtype(call.input)));
   };
@@ -87,29 +126,33 @@ Gradients aten_backward(const BackwardCall& backward) {
                alpha_sum = zeros_for(grad_alpha);
 
   given.for_each([&](const auto& block) {
-    const Tensor values = call.op == "swiglu" ? given.widened(block(given.input)) : given.read(block(given.input));
-    const Tensor scale = given.transform(values), result = block(given.matrix(grad_input));
-    Tensor gradient = given.read_for(result, block(grad_out));
+    const Tensor rows = block(given.input), result = block(input_results);
+    Tensor values = call.op == "swiglu" ? given.widened(rows) : given.room_like(rows);
+    const Tensor scale = call.op == "swiglu" ? Tensor() : given.transform(values, rows);
+    // `gradient` may be the caller's tensor, until a step has written `room`.
+    Tensor room = given.room_for(result), gradient;
     if (given.gate.defined()) {
-      const Tensor z = given.widened(block(given.gate)), activated = given.activate(z), outer = gradient * values;
-      if (given.weight.defined()) outer.mul_(given.weight);
-      block(given.matrix(grad_gate))
-          .copy_(call.gate_activation == "silu" ? at::silu_backward(outer, z) : at::sigmoid_backward(outer, activated));
-      gradient.mul_(activated);
+      const Tensor slope = given.room_for(block(gate_results)), upstream = given.widened(block(grad_out));
+      given.activate_with_slope(room, slope, block(given.gate));
+      slope.mul_(upstream).mul_(values);
+      block(gate_results).copy_(given.weight.defined() ? slope.mul_(given.weight) : slope);
+      gradient = room.mul_(upstream);
+    } else {
+      gradient = given.read(block(grad_out), room);
     }
     if (given.bias.defined()) bias_sums.add_(gradient.sum(0));
     if (given.weight.defined()) {
       weight_sums.add_((gradient * values).sum(0));
-      gradient.mul_(given.weight);
+      gradient = at::mul_out(room, gradient, given.weight);
     }
     if (given.alpha.defined()) {
-      at::tanh_backward_out(gradient, gradient, values);
-      alpha_sum.add_(values.copy_(block(given.input)).mul_(gradient).sum());
-      gradient.mul_(given.alpha);
+      at::tanh_backward_out(room, gradient, values);
+      alpha_sum.add_(at::mul_out(values, given.read(rows, values), room).sum());
+      room.mul_(given.alpha);
     }
-    if (call.op == "layer_norm") gradient.sub_(row_mean(gradient));
-    if (call.is_norm()) gradient.addcmul_(values, row_mean(gradient * values), -1).mul_(scale);
-    result.copy_(gradient);
+    if (call.op == "layer_norm") gradient = at::sub_out(room, gradient, row_mean(gradient));
+    if (call.is_norm()) at::addcmul_out(room, gradient, values, row_mean(gradient * values), -1).mul_(scale);
+    result.copy_(room);
   });
 
   grad_weight.view(-1).copy_(weight_sums);
