@@ -5,6 +5,7 @@
 #include "kernels/attention/dropout.h"
 #include "ops/attention/shapes.h"
 #include "ops/common/blocks.h"
+#include "ops/common/exponential.h"
 
 namespace torchweld::attention {
 namespace {
@@ -198,7 +199,7 @@ Results aten_forward(const Call& call) {
       const Tensor largest = weights.amax(3, true);
       if (call.return_max_logit) max_logit.copy_(at::maximum(max_logit, largest.amax({0, 2, 3})));
       const Tensor origin = finite_or_zero(sink.defined() ? at::maximum(largest, sink) : largest);
-      const Tensor sum = weights.sub_(origin).exp_().sum(3, true);
+      const Tensor sum = exponentiate(weights.sub_(origin)).sum(3, true);
       if (sink.defined()) sum.add_((sink - origin).exp_());
       if (call.dropout_p > 0) weights.mul_(block.dropout_factors());
       block.queries_of(out).copy_(block.times(weights, block.within(v)).div_(sum.masked_fill(sum == 0, 1)));
@@ -226,7 +227,7 @@ Gradients aten_backward(const BackwardCall& backward) {
       const Tensor weights = block.capped_scores(queries, k);
       const Tensor cap_slopes = call.softcap ? 1 - (weights / *call.softcap).square_() : Tensor();
       block.hide_masked(weights);
-      weights.sub_(finite_or_zero(block.rows_of(backward.lse))).exp_();
+      exponentiate(weights.sub_(finite_or_zero(block.rows_of(backward.lse))));
       const Tensor factors = call.dropout_p > 0 ? block.dropout_factors() : Tensor();
       const Tensor grad_scores = block.times(grad_out, block.within(v).mT());
       if (factors.defined()) grad_scores.mul_(factors);

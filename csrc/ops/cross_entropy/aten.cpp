@@ -1,5 +1,6 @@
 // cross_entropy from PyTorch's operators, a block of tokens at a time.
 #include "ops/common/blocks.h"
+#include "ops/common/exponential.h"
 #include "ops/cross_entropy/shapes.h"
 
 namespace torchweld::cross_entropy {
@@ -65,7 +66,7 @@ Results aten_forward(const Call& call) {
     shifted.sub_(largest);
     const Tensor picked = shifted.gather(1, rows(targets.index));
     const Tensor weighted_sum = smoothing > 0 ? (shifted * targets.class_weight).sum(1, true) : Tensor();
-    const Tensor log_sum = shifted.exp_().sum(1, true).log_();
+    const Tensor log_sum = exponentiate(shifted).sum(1, true).log_();
     const Tensor term = (log_sum - picked).mul_(rows(targets.weight)).mul_(1 - smoothing);
     if (smoothing > 0) term.add_(log_sum * targets.class_weight.sum() - weighted_sum, smoothing / logits.size(1));
     rows(class_term).copy_(term);
@@ -103,7 +104,7 @@ void aten_backward(const BackwardCall& backward, const Tensor& grad_input) {
     const auto rows = [&](const Tensor& tensor) { return tensor.narrow(0, first, logits.size(0)); };
     const Tensor gradient = capped_copy(call, logits);
     const Tensor cap_slope = call.softcap ? 1 - (gradient / *call.softcap).square_() : Tensor();
-    gradient.sub_(rows(largest)).sub_(rows(log_sum)).exp_().mul_(rows(of_softmax));
+    exponentiate(gradient.sub_(rows(largest)).sub_(rows(log_sum))).mul_(rows(of_softmax));
     gradient.scatter_add_(1, rows(targets.index), -rows(of_target));
     if (call.label_smoothing > 0) gradient.addcmul_(rows(of_class), targets.class_weight, -1);
     if (call.softcap) gradient.mul_(cap_slope);

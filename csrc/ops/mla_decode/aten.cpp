@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "ops/common/blocks.h"
+#include "ops/common/exponential.h"
 #include "ops/mla_decode/shapes.h"
 
 namespace torchweld::mla_decode {
@@ -47,7 +48,7 @@ void attend(const Call& call, const Sequences& some, int64_t longest) {
     scores.view({batch, queries, heads, count}).masked_fill_(tokens >= ends, -kInfinity);
     const Tensor new_top = top.maximum(scores.amax(2, true));
     origin = new_top.masked_fill(new_top == -kInfinity, 0);
-    const Tensor rescale = (top - origin).exp_(), weights = scores.sub_(origin).exp_();
+    const Tensor rescale = (top - origin).exp_(), weights = exponentiate(scores.sub_(origin));
     weight.mul_(rescale).add_(weights.sum(2, true));
     sums.mul_(rescale).baddbmm_(weights, keys.narrow(2, 0, call.head_dim_v));
     top = new_top;
