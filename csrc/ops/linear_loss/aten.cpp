@@ -1,10 +1,16 @@
 // The work on a tile from PyTorch's operators, a block of tokens at a time.
 #include "kernels/linear_loss/columns.h"
 #include "ops/common/blocks.h"
+#include "ops/common/exponential.h"
 #include "ops/linear_loss/tiles.h"
 
 namespace torchweld::linear_loss {
 namespace {
+
+// A CPU can see for free that no row is chosen, and then spares a slow pass.
+const Tensor& zero_rows(const Tensor& matrix, const Tensor& chosen) {
+  return chosen.is_cpu() && !chosen.any().item<bool>() ? matrix : matrix.masked_fill_(chosen, 0);
+}
 
 // Some rows of a tile. What belongs to a token comes as a column, ready to broadcast.
 struct Block {
@@ -25,7 +31,7 @@ struct Block {
   }
 
   void write_gradient(const Tensor& gradient) const {
-    gradient.masked_fill_(of_tokens(tile.batch.ignored), 0);
+    zero_rows(gradient, of_tokens(tile.batch.ignored));
     rows.of(tile.gradient).copy_(gradient.narrow(1, 0, tile.gradient.size(1)));
   }
 };
@@ -36,9 +42,9 @@ void for_each_block_of(const Tile& tile, const Visit& visit) {
   constexpr int64_t kBudgetPerElement = 128, kFewestElements = int64_t{1} << 16;
   const int64_t budget = tile.batch.call.memory_budget.value_or(std::numeric_limits<int64_t>::max());
   const int64_t affordable = std::max(kFewestElements, budget / kBudgetPerElement) / tile.classes.count;
-  for_each_block(tile.tokens.count,
-                 std::clamp<int64_t>(affordable, 1, items_per_hot_block(tile.statistics, tile.classes.count)),
-                 [&](int64_t first, int64_t count) { visit(Block{tile, {first, count}}); });
+  for_each_span(tile.tokens.count,
+                std::clamp<int64_t>(affordable, 1, items_per_hot_block(tile.statistics, tile.classes.count)),
+                [&](Span rows) { visit(Block{tile, rows}); });
 }
 
 // Keeps -inf out of a product with a probability of 0.
@@ -51,6 +57,46 @@ Tensor capped_logits(const Block& block) {
   return cap ? logits.div_(*cap).tanh_().mul_(*cap) : logits;
 }
 
+// What multiplies the softmax in the gradient, but for the entropy's part.
+Tensor softmax_factor(const Block& block) {
+  Tensor factor = block.coefficient(kOfTarget);
+  if (block.call().label_smoothing > 0)
+    factor = factor + block.coefficient(kOfClass) * block.tile.batch.class_weight_sum;
+  if (block.call().z_loss > 0) {
+    factor = factor + block.coefficient(kOfLogsumexp) * (block.statistic(kLargest) + block.statistic(kLogSum));
+  }
+  return factor;
+}
+
+// In place: from the softmax's part of the gradient to all of it, before the slope of the cap.
+const Tensor& subtract_labels(const Block& block, const Tensor& gradient) {
+  const Tile& tile = block.tile;
+  const Tensor column = block.of_tokens(tile.batch.target) - tile.classes.first;
+  const Tensor nearest = column.clamp(0, tile.classes.count - 1);
+  gradient.scatter_add_(1, nearest, at::where(column == nearest, -block.coefficient(kOfTarget), 0));
+  if (block.call().label_smoothing > 0) {
+    gradient.addcmul_(block.coefficient(kOfClass), tile.classes.of(tile.batch.class_weight), -1);
+  }
+  return gradient;
+}
+
+void differentiate_softmax(const Block& block) {
+  const Call& call = block.call();
+  const Tensor logits = capped_logits(block);
+  const Tensor cap_slope = call.softcap ? (logits / *call.softcap).square_().neg_().add_(1) : Tensor();
+  // A logit that was computed again may have rounded the other way.
+  const Tensor& shifted = block.shift(logits, block.statistic(kLargest)).clamp_max_(0);
+
+  Tensor of_softmax = softmax_factor(block);
+  if (call.return_entropy) {
+    const Tensor of_entropy = block.coefficient(kOfEntropy);
+    of_softmax = (shifted - block.statistic(kMoment)).clamp_min_(kNegligibleLog).mul_(-of_entropy).add_(of_softmax);
+  }
+  const Tensor& gradient =
+      subtract_labels(block, exponentiate(shifted.sub_(block.statistic(kLogSum))).mul_(of_softmax));
+  block.write_gradient(call.softcap ? gradient.mul_(cap_slope) : gradient);
+}
+
 void scan_softmax(const Block& block) {
   const Batch& batch = block.tile.batch;
   const Tensor logits = capped_logits(block);
@@ -59,44 +105,20 @@ void scan_softmax(const Block& block) {
   const Tensor moment = block.statistic(kMoment).zero_();
   if (batch.call.label_smoothing > 0) moment.copy_((shifted * batch.class_weight).sum(1, true));
   const Tensor factors = batch.call.return_entropy ? finite_below(shifted) : Tensor();
-  const Tensor& terms = shifted.exp_();
+  const Tensor& terms = exponentiate(shifted);
   const Tensor sum = terms.sum(1, true);
   if (batch.call.return_entropy) moment.copy_(factors.mul_(terms).sum(1, true).div_(sum));
   block.statistic(kLogSum).copy_(sum.log());
-}
 
-void differentiate_softmax(const Block& block) {
-  const Batch& batch = block.tile.batch;
-  const Call& call = batch.call;
-  const Tensor logits = capped_logits(block);
-  const Tensor cap_slope = call.softcap ? (logits / *call.softcap).square_().neg_().add_(1) : Tensor();
-  // A logit that was computed again may have rounded the other way.
-  const Tensor& shifted = block.shift(logits, block.statistic(kLargest)).clamp_max_(0);
-
-  Tensor of_softmax = block.coefficient(kOfTarget);
-  if (call.label_smoothing > 0) of_softmax = of_softmax + block.coefficient(kOfClass) * batch.class_weight_sum;
-  if (call.z_loss > 0) {
-    of_softmax = of_softmax + block.coefficient(kOfLogsumexp) * (block.statistic(kLargest) + block.statistic(kLogSum));
-  }
-  if (call.return_entropy) {
-    const Tensor of_entropy = block.coefficient(kOfEntropy);
-    of_softmax = (shifted - block.statistic(kMoment)).clamp_min_(kNegligibleLog).mul_(-of_entropy).add_(of_softmax);
-  }
-  const Tensor& gradient = shifted.sub_(block.statistic(kLogSum)).exp_().mul_(of_softmax);
-
-  const Tensor column = block.of_tokens(batch.target) - block.tile.classes.first;
-  const Tensor nearest = column.clamp(0, block.tile.classes.count - 1);
-  gradient.scatter_add_(1, nearest, at::where(column == nearest, -block.coefficient(kOfTarget), 0));
-  if (call.label_smoothing > 0) {
-    gradient.addcmul_(block.coefficient(kOfClass), block.tile.classes.of(batch.class_weight), -1);
-  }
-  block.write_gradient(call.softcap ? gradient.mul_(cap_slope) : gradient);
+  if (!block.tile.gradient.defined()) return;
+  if (batch.call.softcap || batch.call.return_entropy) return differentiate_softmax(block);  // these need the logits
+  block.write_gradient(subtract_labels(block, terms.mul_(softmax_factor(block) / sum)));
 }
 
 void scan_distribution(const Block& block, const Tensor& tile_logits, int largest, int log_sum) {
   const Tensor logits = block.wide_copy(tile_logits);
   block.shift(logits, block.statistic(largest).copy_(logits.amax(1, true)));
-  block.statistic(log_sum).copy_(logits.exp_().sum(1, true).log_());
+  block.statistic(log_sum).copy_(exponentiate(logits).sum(1, true).log_());
 }
 
 // For each class: the student's probability, and the terms that columns.h defines.
@@ -105,7 +127,8 @@ struct Comparison {
 
   explicit Comparison(const Block& block) {
     const auto probability = [&](const Tensor& logits, int largest, int log_sum) {
-      return block.shift(block.wide_copy(logits), block.statistic(largest)).sub_(block.statistic(log_sum)).exp_();
+      const Tensor shifted = block.shift(block.wide_copy(logits), block.statistic(largest));
+      return exponentiate(shifted.sub_(block.statistic(log_sum)));
     };
     const auto difference = [&](int ours, int theirs) { return block.statistic(ours) - block.statistic(theirs); };
     const Tile& tile = block.tile;
@@ -116,10 +139,12 @@ struct Comparison {
                                  .shift(block.rows.of(tile.logits) - block.rows.of(tile.teacher_logits),
                                         difference(kLargest, kTeacherLargest))
                                  .sub_(difference(kLogSum, kTeacherLogSum));
-    const Tensor student_leads = log_ratio > 0, shortfall = log_ratio.abs().neg_().expm1_();
+    // The smaller probability over the larger, less 1, parted by who leads. `where` is ten times slower on a CPU.
+    const Tensor shortfall = log_ratio.abs().neg_().expm1_();
+    const Tensor of_teacher = at::threshold_backward(shortfall, log_ratio, 0), &of_student = shortfall.sub_(of_teacher);
 
     if (beta == 0 || beta == 1) {
-      const Tensor surplus = at::where(student_leads, -student, teacher).mul_(shortfall);  // student - teacher
+      const Tensor surplus = of_student.mul_(teacher).addcmul_(of_teacher, student, -1);  // student - teacher
       pull = beta == 0 ? surplus : student * log_ratio;
       divergence = beta == 0 ? surplus - teacher * log_ratio : pull - surplus;
       return;
@@ -128,7 +153,7 @@ struct Comparison {
     const double above_minus_one =
         shortfall.scalar_type() == at::kDouble ? std::nextafter(-1.0, 0.0) : std::nextafter(-1.f, 0.f);
     const Tensor leader_over_mixture =
-        at::where(student_leads, shortfall * beta, shortfall * (1 - beta)).clamp_min_(above_minus_one).log1p_().neg_();
+        of_teacher.mul_(beta).add_(of_student, 1 - beta).clamp_min_(above_minus_one).log1p_().neg_();
     pull = log_ratio.clamp_max(0).add_(leader_over_mixture).mul_(student).mul_(1 - beta);
     divergence = leader_over_mixture.sub_(log_ratio.clamp_min(0)).mul_(teacher).mul_(beta).add_(pull);
   }
@@ -149,7 +174,6 @@ void scan(const Tile& tile) {
       if (tile.gradient.defined()) comparison.write_gradient(block);
     } else {
       scan_softmax(block);
-      if (tile.gradient.defined()) differentiate_softmax(block);
     }
   });
   tile.tokens.of(tile.statistics).masked_fill_(tile.tokens.of(tile.batch.ignored).unsqueeze(1), 0);
@@ -163,9 +187,8 @@ void differentiate(const Tile& tile) {
 
 void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& scale) {
   const Tensor factors = scale.expand({source.size(0)}).unsqueeze(1);
-  for_each_block(source.size(0), items_per_hot_block(source, 4 * source.size(1)), [&](int64_t first, int64_t count) {
-    const Span rows{first, count};
-    rows.of(destination).copy_((rows.of(source) * rows.of(factors)).masked_fill_(rows.of(factors) == 0, 0));
+  for_each_span(source.size(0), items_per_hot_block(source, 4 * source.size(1)), [&](Span rows) {
+    rows.of(destination).copy_(zero_rows(rows.of(source) * rows.of(factors), rows.of(factors) == 0));
   });
 }
 

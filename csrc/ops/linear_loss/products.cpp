@@ -26,6 +26,26 @@ void add_widened_blocks(const Tensor& sum, const Tensor& left, const Tensor& rig
   });
 }
 
+// Whether this is bfloat16 on a CPU that multiplies it faster than float32. It sums in float32, and rounds once.
+bool has_cpu_products([[maybe_unused]] const Tensor& matrix) {
+#if defined(__x86_64__)
+  return matrix.is_cpu() && matrix.scalar_type() == at::kBFloat16 && __builtin_cpu_supports("avx512bf16") &&
+         at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+#else
+  return false;
+#endif
+}
+
+// Such a CPU gives no float32 result, so a second product finds what the first one's rounding lost. Their 16 bits do
+// for a gradient, but not for the logits of a student near its teacher.
+void add_product_and_remainder(const Tensor& sum, const Tensor& left, const Tensor& right) {
+  for_each_span(left.size(0), items_per_block(4 * right.size(1)), [&](Span rows) {
+    const Tensor product = rows.of(left).mm(right);
+    rows.of(sum).add_(product);
+    rows.of(sum).add_(product.addmm_(rows.of(left), right, /*beta=*/-1));
+  });
+}
+
 Tensor empty_wide_like(const Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options().dtype(wide_dtype(tensor)));
 }
@@ -43,8 +63,11 @@ void Products::multiply(Tensor result, const Tensor& left, const Tensor& right, 
   }
 }
 
-// For a thin result, a CPU's BLAS keeps one running sum, whose error grows tenfold over a vocabulary.
 void Products::multiply_long(const Tensor& sum, const Tensor& left, const Tensor& right, bool replace) const {
+  if (has_cpu_products(left) && sum.scalar_type() == at::kFloat) {
+    return add_product_and_remainder(replace ? sum.zero_() : sum, left, right);
+  }
+  // For a thin result, a CPU's BLAS keeps one running sum, whose error grows tenfold over a vocabulary.
   constexpr int64_t kTerms = 512;
   const bool is_thin = sum.size(0) < 8 || sum.size(1) < 16;
   if (!(sum.is_cpu() && is_thin && left.scalar_type() == at::kFloat)) return multiply(sum, left, right, replace);
@@ -78,6 +101,10 @@ void Products::add_for_bias(const Tensor& sum, const Tensor& gradient, const Ten
 
 void Products::write_for_hidden(const Tensor& result, const Tensor& gradient, const Tensor& weight,
                                 const Tensor& scale) const {
+  if (has_cpu_products(result)) {
+    multiply(result, gradient, weight, true);
+    return work_.scale_rows(result, result, scale);
+  }
   const Tensor sum = result.scalar_type() == wide_dtype(result) ? result : empty_wide_like(result);
   add_for_hidden(sum, gradient, weight, true);
   work_.scale_rows(result, sum, scale);
@@ -89,12 +116,12 @@ void Products::write_for_weight(const Tensor& result, const Tensor& gradient, co
   // small to fill the GPU.
   constexpr int64_t kFillsAnyGpu = int64_t{1} << 23;
   const bool rounds_once = result.scalar_type() == at::kBFloat16 && result.numel() >= kFillsAnyGpu;
+  if (has_cpu_products(result)) return multiply(result, gradient.t(), hidden, true);
   if (result.scalar_type() == wide_dtype(result) || (rounds_once && work_.has_widening_products)) {
     return add_for_weight(result, gradient, hidden, true);
   }
   const int64_t block_classes = std::max<int64_t>(1, kFillsAnyGpu / 64 / std::max<int64_t>(1, result.size(1))) * 128;
-  for_each_block(result.size(0), block_classes, [&](int64_t first, int64_t count) {
-    const Span block{first, count};
+  for_each_span(result.size(0), block_classes, [&](Span block) {
     const Tensor sum = empty_wide_like(block.of(result));
     add_for_weight(sum, block.of(gradient, 1), hidden, true);
     work_.scale_rows(block.of(result), sum, scale);

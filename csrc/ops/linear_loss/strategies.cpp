@@ -6,11 +6,6 @@
 namespace torchweld::linear_loss {
 namespace {
 
-template <class Visit>
-void for_each_span(int64_t count, int64_t size, const Visit& visit) {
-  for_each_block(count, size, [&](int64_t first, int64_t length) { visit(Span{first, length}); });
-}
-
 // What the walks share.
 struct Walk {
   const Call& call;
@@ -191,19 +186,20 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
       rest{ready.count, batch.classes() - ready.count};
 
   Found found;
-  Tensor hidden_sum = walk.call.wants(kHidden) ? at::empty(batch.hidden.sizes(), walk.call.wide()) : Tensor();
+  Tensor hidden_sum;
+  if (walk.call.wants(kHidden) && rest.count == 0) {
+    // First, so that its wide sum is gone before the weight's gradient is allocated.
+    found.hidden = walk.empty_hidden_rows();
+    walk.products.write_for_hidden(found.hidden, ready.of(kept, 1), batch.weight, factors);
+  } else if (walk.call.wants(kHidden)) {
+    hidden_sum = at::empty(batch.hidden.sizes(), walk.call.wide());
+  }
   const auto add_for_hidden = [&](Span classes, const Tensor& gradient) {
     if (!hidden_sum.defined()) return;
     walk.products.add_for_hidden(hidden_sum, gradient, classes.of(batch.weight), classes.first == 0);
   };
-  const auto finish_hidden = [&] {
-    if (!hidden_sum.defined()) return;
-    found.hidden = walk.empty_hidden_rows();
-    walk.work.scale_rows(found.hidden, std::exchange(hidden_sum, Tensor()), factors);
-  };
 
   if (ready.count > 0) add_for_hidden(ready, ready.of(kept, 1));
-  if (rest.count == 0) finish_hidden();  // so that its wide sum is gone before the weight's gradient is allocated
   {
     const HeadGradients head(walk, factors, found);
     if (ready.count > 0) head.write(ready, ready.of(kept, 1));
@@ -213,7 +209,10 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
                     head.write(slab, gradient);
                   });
   }
-  finish_hidden();
+  if (hidden_sum.defined()) {
+    found.hidden = walk.empty_hidden_rows();
+    walk.work.scale_rows(found.hidden, hidden_sum, factors);
+  }
   return found;
 }
 

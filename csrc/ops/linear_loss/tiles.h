@@ -1,6 +1,7 @@
 // The work on a tile of logits, which is all that the backends do differently.
 #pragma once
 
+#include "ops/common/blocks.h"
 #include "ops/linear_loss/batch.h"
 
 namespace torchweld::linear_loss {
@@ -9,9 +10,16 @@ struct Span {
   int64_t first, count;
 
   Tensor of(const Tensor& tensor, int axis = 0) const {
-    return tensor.defined() ? tensor.narrow(axis, first, count) : tensor;
+    // A view costs the host a microsecond, and a small call would make dozens that leave nothing out.
+    const bool is_whole = !tensor.defined() || (first == 0 && count == tensor.size(axis));
+    return is_whole ? tensor : tensor.narrow(axis, first, count);
   }
 };
+
+template <class Visit>
+void for_each_span(int64_t count, int64_t size, const Visit& visit) {
+  for_each_block(count, size, [&](int64_t first, int64_t length) { visit(Span{first, length}); });
+}
 
 // The matrices are [tokens, classes], with rows that are contiguous and aligned.
 struct Tile {
