@@ -51,6 +51,13 @@ def test_a_nan_reaches_only_its_token_and_its_expert(target):
         assert spoiled == ([1] if name[1:] in WEIGHTS else [token]), name
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("wanted", [None, ["down_weight"], ["expert_weight"]], ids=str)
+def test_an_expert_of_many_blocks_on_the_cpu(dtype, wanted):
+    target = Target("cpu", "aten", dtype)
+    check(SPEC, target, with_loads(target.maker(), [601, 3], features=16, intermediate=500), wanted=wanted)
+
+
 @on_kernels
 def test_a_token_does_not_depend_on_its_batch(target):
     arguments = call(target.maker(), 700, 264, 136)

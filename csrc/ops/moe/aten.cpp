@@ -1,4 +1,5 @@
 // moe from PyTorch's own operators, one group of an expert's slots at a time. A slot is one choice of one token.
+#include "ops/common/blocks.h"
 #include "ops/moe/shapes.h"
 
 namespace torchweld::moe {
@@ -103,11 +104,18 @@ class TokenSums {
   Tensor result_, sums_;
 };
 
-std::pair<Tensor, Tensor> wide_halves(const Tensor& preactivation) {
-  const Tensor wide = preactivation.to(wide_dtype(preactivation));
-  const int64_t columns = wide.size(1) / 2;
-  return {wide.narrow(1, 0, columns), wide.narrow(1, columns, columns)};
+// Calls `visit(block, gate, up)` with the wide halves of some rows of `both`. `block(matrix)` is a view of those rows.
+template <class Visit>
+void for_each_hot_block(const Tensor& both, const Visit& visit) {
+  const int64_t columns = both.size(1) / 2;
+  for_each_block(both.size(0), items_per_hot_block(both, both.size(1)), [&](int64_t first, int64_t count) {
+    const auto block = [=](const Tensor& matrix) { return matrix.narrow(0, first, count); };
+    const Tensor wide = block(both).to(wide_dtype(both));
+    visit(block, wide.narrow(1, 0, columns), wide.narrow(1, columns, columns));
+  });
 }
+
+Tensor empty_half(const Tensor& both) { return both.new_empty({both.size(0), both.size(1) / 2}); }
 
 }  // namespace
 
@@ -119,8 +127,11 @@ Results aten_forward(const Call& call) {
   for_each_group(call, [&](const Group& group) {
     const Tensor both = call.hidden.index_select(0, group.tokens).mm(group.matrix_of(call.gate_up_weight).t());
     if (call.wanted != 0) preactivation.index_copy_(0, group.slots, group.without_padding(both));
-    const auto [gate, up] = wide_halves(both);
-    const Tensor rows = at::silu(gate).mul_(up).to(out.dtype()).mm(group.matrix_of(call.down_weight).t());
+    const Tensor activation = empty_half(both);
+    for_each_hot_block(both, [&](const auto& block, const Tensor& gate, const Tensor& up) {
+      block(activation).copy_(at::silu(gate).mul_(up));
+    });
+    const Tensor rows = activation.mm(group.matrix_of(call.down_weight).t());
     sums.add(group, rows.to(weights.dtype()).mul_(weights.index_select(0, group.slots)));
   });
   sums.finish();
@@ -130,7 +141,6 @@ Results aten_forward(const Call& call) {
 Gradients aten_backward(const BackwardCall& backward) {
   const Call& call = backward.forward;
   const auto [grad_hidden, grad_gate_up, grad_down, grad_expert_weight] = backward.allocate();
-  const at::ScalarType dtype = call.hidden.scalar_type();
   const Tensor weights = routing_weights(call), grad_weights = at::zeros_like(weights);
   const Tensor gate_up_sums = zero_sums(grad_gate_up), down_sums = zero_sums(grad_down);
   const TokenSums hidden_sums(call, grad_hidden);
@@ -138,16 +148,25 @@ Gradients aten_backward(const BackwardCall& backward) {
   for_each_group(call, [&](const Group& group) {
     const Tensor grad_out = backward.grad_out.index_select(0, group.tokens),
                  weight = weights.index_select(0, group.slots);
-    const auto [gate, up] = wide_halves(backward.preactivation.index_select(0, group.slots));
-    const Tensor silu = at::silu(gate), activation = silu * up;
-    if (call.wants(kDown)) group.add_product(down_sums, grad_out, (activation * weight).to(dtype));
-    if (call.wanted == kDown) return;
-
-    const Tensor grad_activation = grad_out.mm(group.matrix_of(call.down_weight)).to(weights.dtype());
-    grad_weights.index_copy_(0, group.slots, activation.mul_(grad_activation).sum(1, /*keepdim=*/true));
-    grad_activation.mul_(weight);
-    const Tensor grad_both =
-        at::cat({at::silu_backward(grad_activation * up, gate), silu.mul_(grad_activation)}, 1).to(dtype);
+    const bool goes_on = call.wanted != kDown;
+    const Tensor grad_weighted = goes_on ? grad_out.mm(group.matrix_of(call.down_weight)) : Tensor();
+    // Its gradient takes the place of this copy.
+    const Tensor both = backward.preactivation.index_select(0, group.slots), &grad_both = both;
+    const Tensor weighted = empty_half(both), grad_weight = at::empty_like(weight);
+    for_each_hot_block(both, [&](const auto& block, const Tensor& gate, const Tensor& up) {
+      const Tensor silu = at::silu(gate), activation = silu * up;
+      if (call.wants(kDown)) block(weighted).copy_(activation * block(weight));
+      if (!goes_on) return;
+      const Tensor grad_activation = block(grad_weighted).to(weight.dtype());
+      block(grad_weight).copy_(activation.mul_(grad_activation).sum(1, /*keepdim=*/true));
+      grad_activation.mul_(block(weight));
+      const std::vector<Tensor> halves = block(grad_both).tensor_split(2, 1);
+      halves[0].copy_(at::silu_backward(grad_activation * up, gate));
+      halves[1].copy_(silu.mul_(grad_activation));
+    });
+    if (call.wants(kDown)) group.add_product(down_sums, grad_out, weighted);
+    if (!goes_on) return;
+    grad_weights.index_copy_(0, group.slots, grad_weight);
     if (call.wants(kHidden)) hidden_sums.add(group, grad_both.mm(group.matrix_of(call.gate_up_weight)));
     if (call.wants(kGateUp)) group.add_product(gate_up_sums, grad_both, call.hidden.index_select(0, group.tokens));
   });
