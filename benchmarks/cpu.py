@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import torchweld
+from benchmarks.harness import relative_error, run_step
 from torchweld import reference
 
 Step = Callable[[], list[Tensor]]
@@ -73,20 +74,16 @@ def _full_pages(sequences: int, tokens: int) -> tuple[Tensor, Tensor]:
 
 def steps(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Step, Step]:
     """Ours, and the formula's."""
-    leaves = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
 
-    def forward(function: Callable[..., Any]) -> Tensor:
-        out = function(*arguments, **options)
+    def forward(function: Callable[..., Any], *inputs: Any) -> Tensor:
+        out = function(*inputs, **options)
         return out[0] if isinstance(out, tuple) else out
 
-    def step(function: Callable[..., Any]) -> list[Tensor]:
-        out = forward(function)
-        return [out.detach(), *(torch.autograd.grad(out, leaves, upstream) if leaves else ())]
-
-    ours = getattr(torchweld, op)
-    upstream = torch.randn_like(forward(ours))
+    ours = partial(forward, getattr(torchweld, op))
     # The delta rule's own formula goes token by token, which nobody would train with.
-    return partial(step, ours), partial(step, getattr(reference, f"chunked_{op}", getattr(reference, op)))
+    formula = partial(forward, getattr(reference, f"chunked_{op}", getattr(reference, op)))
+    upstream = torch.randn_like(ours(*arguments))
+    return partial(run_step, ours, arguments, upstream), partial(run_step, formula, arguments, upstream)
 
 
 def _seconds(step: Step) -> float:
@@ -98,7 +95,7 @@ def _seconds(step: Step) -> float:
 def speedup(ours: Step, formula: Step, budget_seconds: float = 1.5) -> float:
     """The median over pairs of runs, which a machine that changes its speed disturbs least."""
     for actual, expected in zip(ours(), formula(), strict=True):
-        if not (actual.float() - expected).norm() <= 0.05 * expected.float().norm():
+        if relative_error(actual, expected.float()) > 0.05:
             raise AssertionError("a result differs from the formula's")
     ratios: list[float] = []
     end = time.perf_counter() + budget_seconds

@@ -81,9 +81,9 @@ def measure_ceilings() -> Ceilings:
     return Ceilings(2 * 8192**3 / clock(lambda: a @ b)[0], 2 * source.nbytes / clock(lambda: copy.copy_(source))[0])
 
 
-def _step(function: Function, inputs: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
+def run_step(function: Function, inputs: tuple[Any, ...], upstream: Tensor) -> list[Tensor]:
     out = function(*inputs)
-    leaves = [x for x in inputs if x.requires_grad]
+    leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
     return [out.detach(), *(torch.autograd.grad(out, leaves, upstream.to(out.dtype)) if leaves else ())]
 
 
@@ -94,7 +94,7 @@ def _as_leaves(case: Case, inputs: tuple[Tensor, ...], dtype: torch.dtype | None
     )
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor) -> float:
     return ((actual.float() - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
 
 
@@ -103,12 +103,14 @@ def _measure(
 ) -> dict[str, Any]:
     inputs = _as_leaves(case, inputs)  # a peer may overwrite them
     upstream = torch.empty_like(function(*_as_leaves(case, inputs))).copy_(upstream)  # laid out as this contender likes
-    error = max(_error(case.shrink(x), y) for x, y in zip(_step(function, inputs, upstream), truth, strict=True))
+    error = max(
+        relative_error(case.shrink(x), y) for x, y in zip(run_step(function, inputs, upstream), truth, strict=True)
+    )
     forward_ms, spread = clock(lambda: function(*inputs))
-    step_ms, spread = clock(lambda: _step(function, inputs, upstream)) if case.has_backward else (forward_ms, spread)
+    step_ms, spread = clock(lambda: run_step(function, inputs, upstream)) if case.has_backward else (forward_ms, spread)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    _step(function, inputs, upstream)
+    run_step(function, inputs, upstream)
     return {
         "forward_ms": round(forward_ms, 4),
         "step_ms": round(step_ms, 4),
@@ -130,7 +132,9 @@ def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> I
     out = case.contenders["torchweld"](*inputs)
     upstream = torch.randn_like(out) if out.dim() else torch.ones_like(out)
     del out
-    truth = _step(case.oracle, _as_leaves(case, tuple(map(case.shrink, inputs)), torch.float32), case.shrink(upstream))
+    truth = run_step(
+        case.oracle, _as_leaves(case, tuple(map(case.shrink, inputs)), torch.float32), case.shrink(upstream)
+    )
     for name, function in case.contenders.items():
         if not wanted(name):
             continue
