@@ -15,12 +15,11 @@ void for_aligned_part_and_rest(int64_t classes, const Visit& visit) {
 
 void add_widened_blocks(const Tensor& sum, const Tensor& left, const Tensor& right) {
   constexpr int64_t kSide = 1024;
-  for_each_block(left.size(1), kSide, [&](int64_t first_term, int64_t terms) {
-    for_each_block(right.size(1), kSide, [&](int64_t first_column, int64_t columns) {
-      const Tensor wide_right = right.narrow(0, first_term, terms).narrow(1, first_column, columns).to(sum.dtype());
-      for_each_block(left.size(0), kSide, [&](int64_t first_row, int64_t rows) {
-        const Tensor wide_left = left.narrow(0, first_row, rows).narrow(1, first_term, terms).to(sum.dtype());
-        sum.narrow(0, first_row, rows).narrow(1, first_column, columns).addmm_(wide_left, wide_right);
+  for_each_span(left.size(1), kSide, [&](Span terms) {
+    for_each_span(right.size(1), kSide, [&](Span columns) {
+      const Tensor wide_right = columns.of(terms.of(right), 1).to(sum.dtype());
+      for_each_span(left.size(0), kSide, [&](Span rows) {
+        columns.of(rows.of(sum), 1).addmm_(terms.of(rows.of(left), 1).to(sum.dtype()), wide_right);
       });
     });
   });
@@ -64,17 +63,13 @@ void Products::multiply(Tensor result, const Tensor& left, const Tensor& right, 
 }
 
 void Products::multiply_long(const Tensor& sum, const Tensor& left, const Tensor& right, bool replace) const {
-  if (has_cpu_products(left) && sum.scalar_type() == at::kFloat) {
-    return add_product_and_remainder(replace ? sum.zero_() : sum, left, right);
-  }
+  if (has_cpu_products(left)) return add_product_and_remainder(replace ? sum.zero_() : sum, left, right);
   // For a thin result, a CPU's BLAS keeps one running sum, whose error grows tenfold over a vocabulary.
   constexpr int64_t kTerms = 512;
   const bool is_thin = sum.size(0) < 8 || sum.size(1) < 16;
   if (!(sum.is_cpu() && is_thin && left.scalar_type() == at::kFloat)) return multiply(sum, left, right, replace);
   if (replace) sum.zero_();
-  for_each_block(left.size(1), kTerms, [&](int64_t first, int64_t terms) {
-    sum.add_(left.narrow(1, first, terms).mm(right.narrow(0, first, terms)));
-  });
+  for_each_span(left.size(1), kTerms, [&](Span terms) { sum.add_(terms.of(left, 1).mm(terms.of(right))); });
 }
 
 void Products::write_logits(const Tensor& logits, const Tensor& hidden, const Tensor& weight) const {
@@ -112,11 +107,11 @@ void Products::write_for_hidden(const Tensor& result, const Tensor& gradient, co
 
 void Products::write_for_weight(const Tensor& result, const Tensor& gradient, const Tensor& hidden,
                                 const Tensor& scale) const {
+  if (has_cpu_products(result)) return multiply(result, gradient.t(), hidden, true);
   // PyTorch lets cuBLAS split a long sum and join the parts in the result's dtype. It does so only for a result too
   // small to fill the GPU.
   constexpr int64_t kFillsAnyGpu = int64_t{1} << 23;
   const bool rounds_once = result.scalar_type() == at::kBFloat16 && result.numel() >= kFillsAnyGpu;
-  if (has_cpu_products(result)) return multiply(result, gradient.t(), hidden, true);
   if (result.scalar_type() == wide_dtype(result) || (rounds_once && work_.has_widening_products)) {
     return add_for_weight(result, gradient, hidden, true);
   }
