@@ -5,7 +5,7 @@
 #include "kernels/attention/dropout.h"
 #include "ops/attention/shapes.h"
 #include "ops/common/blocks.h"
-#include "ops/common/exponential.h"
+#include "ops/common/softmax.h"
 
 namespace torchweld::attention {
 namespace {

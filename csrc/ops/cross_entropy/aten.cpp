@@ -1,6 +1,6 @@
 // cross_entropy from PyTorch's operators, a block of tokens at a time.
 #include "ops/common/blocks.h"
-#include "ops/common/exponential.h"
+#include "ops/common/softmax.h"
 #include "ops/cross_entropy/shapes.h"
 
 namespace torchweld::cross_entropy {
@@ -108,7 +108,7 @@ void aten_backward(const BackwardCall& backward, const Tensor& grad_input) {
     gradient.scatter_add_(1, rows(targets.index), -rows(of_target));
     if (call.label_smoothing > 0) gradient.addcmul_(rows(of_class), targets.class_weight, -1);
     if (call.softcap) gradient.mul_(cap_slope);
-    destination.copy_(gradient.masked_fill_(rows(targets.ignored), 0));
+    destination.copy_(zero_rows(gradient, rows(targets.ignored)));
   });
 }
 

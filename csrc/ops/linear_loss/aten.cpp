@@ -1,16 +1,11 @@
 // The work on a tile from PyTorch's operators, a block of tokens at a time.
 #include "kernels/linear_loss/columns.h"
 #include "ops/common/blocks.h"
-#include "ops/common/exponential.h"
+#include "ops/common/softmax.h"
 #include "ops/linear_loss/tiles.h"
 
 namespace torchweld::linear_loss {
 namespace {
-
-// A CPU can see for free that no row is chosen, and then spares a slow pass.
-const Tensor& zero_rows(const Tensor& matrix, const Tensor& chosen) {
-  return chosen.is_cpu() && !chosen.any().item<bool>() ? matrix : matrix.masked_fill_(chosen, 0);
-}
 
 // Some rows of a tile. What belongs to a token comes as a column, ready to broadcast.
 struct Block {

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "ops/common/blocks.h"
-#include "ops/common/exponential.h"
+#include "ops/common/softmax.h"
 #include "ops/mla_decode/shapes.h"
 
 namespace torchweld::mla_decode {
