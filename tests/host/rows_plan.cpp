@@ -39,6 +39,9 @@ void check_limits(const Variant& variant, const RowPlan& plan, int width, const 
   check(!plan.dealing.is_staged || variant.depth() <= 8, "the shifts of the turns in flight fit a register");
   check(std::max(plan.team / 32, plan.cluster()) * sums <= kBlockSlots, "each sum has a slot");
   check(plan.team <= 32 || plan.teams <= kTeamBarriers, "each team has a barrier");
+  if (plan.team > 32 && plan.meeting == Meeting::kNowhere && variant.backward)
+    check(plan.runs * plan.slices <= kBlocksWithBarriers * device.gpu.multiprocessors || plan.runs == 1,
+          "barriers let all blocks run at once");
   check(plan.slices == ceil_div(width, slice_width), "the slices just cover a row");
   check(plan.dealing.batch == 1 || plan.team == 1, "only a lone thread takes a batch");
   check(plan.dealing.columns > 2 || plan.dealing.columns == width, "one or two columns are a whole row");

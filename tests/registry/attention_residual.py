@@ -25,6 +25,7 @@ SHAPES = {
     **{f"width-{width}": (3, 300, width) for width in (4, 5, 7, 8, 11, 12, 16, 17, 21, 24)},
     "width-97": (5, 2, 19, 97),
     "width-520": (4, 9, 520),
+    **{f"width-{width}": (3, 23, width) for width in (897, 1663, 2113, 4609)},
     "width-4099": (3, 7, 4099),
     "width-8192": (9, 5, 8192),
     "one-token": (6, 200),

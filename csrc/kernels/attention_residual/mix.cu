@@ -1,6 +1,6 @@
 // Both directions of attention_residual, each with one read of every value.
 //
-// Tiling:  a thread keeps up to 24 columns. A team of up to a block takes one token at a time, and a lone thread
+// Tiling:  a thread keeps up to 26 columns. A team of up to a block takes one token at a time, and a lone thread
 //          several. A token's values pass by under a running softmax. Backward needs no second pass, since the
 //          softmax's correction is grad_out . out. Each block leaves one row of partial sums for each parameter, and a
 //          second kernel adds those in order.
@@ -207,8 +207,8 @@ cudaError_t launch_mix(const Params& params, cudaStream_t stream) {
       return status;
     };
     if constexpr (sizeof(T) == 2) {
-      constexpr int kBetween = more_columns(true) - kSparedColumns;
-      if (plan.dealing.columns == kBetween) return launch_with.template operator()<kBetween, true>();
+      if (plan.dealing.columns == kLightColumns || plan.dealing.columns == kHeavyColumns)
+        return launch_staged.template operator()<kLightColumns, kHeavyColumns>();
       if (plan.dealing.columns == more_columns(false))
         return launch_with.template operator()<more_columns(false), false>();
     }

@@ -133,8 +133,8 @@ class RowMailbox {
     asm volatile("bar.sync %0, %1;" ::"r"(team_index_ + 1), "r"(plan_.team) : "memory");
 #else
     // A barrier named at run time reserves all sixteen. Hopper has enough for four blocks, and some GPUs for one.
-    static_assert(kTeamBarriers == 4);
-    sync_if_team<0>(), sync_if_team<1>(), sync_if_team<2>(), sync_if_team<3>();
+    static_assert(kTeamBarriers == 5);
+    sync_if_team<0>(), sync_if_team<1>(), sync_if_team<2>(), sync_if_team<3>(), sync_if_team<4>();
 #endif
   }
 

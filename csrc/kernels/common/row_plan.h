@@ -12,7 +12,9 @@ namespace torchweld {
 constexpr int kBlockSlots = 64;        // the sums that a row adds up, times a team's warps or a cluster's blocks
 constexpr int kRingBytes = 96 * 1024;  // of all the blocks on a multiprocessor; every GPU since Ampere has that much
 constexpr int kUsualRowBlock = 256;
-constexpr int kTeamBarriers = 4, kMostSums = 4;
+constexpr int kTeamBarriers = 5, kMostSums = 4;
+// On Hopper, a block whose teams span warps reserves sixteen named barriers. A multiprocessor has those of so many.
+constexpr int kBlocksWithBarriers = 4;
 // A row's blocks post to two sets in turn, and to two more for second rounds.
 constexpr int kTurnSets = 2, kPostSets = 2 * kTurnSets;
 
@@ -20,7 +22,8 @@ constexpr int kTurnSets = 2, kPostSets = 2 * kTurnSets;
 // that lanes meet different banks.
 constexpr int usual_columns(bool is_staged) { return is_staged ? 14 : 16; }
 constexpr int more_columns(bool is_staged) { return is_staged ? 22 : 24; }
-constexpr int kShortRow = 7;  // a thread has all of it
+constexpr int kSparedColumns = 4;  // the step to the next such staged count
+constexpr int kShortRow = 7;       // a thread has all of it
 
 // What a thread takes of a matrix at each turn.
 struct Dealing {
@@ -46,22 +49,6 @@ struct Dealing {
     return !is_staged || (batch == 1 && covering_bytes <= int64_t{threads_for(width)} * ring_bytes(element_bytes));
   }
 };
-
-// Of the two counts of columns, the one with which a multiprocessor holds more rows, given the threads that it holds.
-inline Dealing deal_shared_rows(int width, bool is_staged, int usual_threads, int threads_with_more) {
-  const Dealing usual{usual_columns(is_staged), is_staged}, more{more_columns(is_staged), is_staged};
-  const int usual_rows = usual_threads / usual.threads_for(width),
-            more_rows = threads_with_more / more.threads_for(width);
-  return more_rows > usual_rows || (usual_rows == 0 && is_staged) ? more : usual;
-}
-
-// A kernel that is short of instructions spares each thread so many staged columns, if its team still covers the row.
-constexpr int kSparedColumns = 4;
-
-inline Dealing spare_columns(const Dealing& dealing, int width) {
-  const Dealing lighter{dealing.columns - kSparedColumns, true};
-  return dealing.is_staged && lighter.threads_for(width) == dealing.threads_for(width) ? lighter : dealing;
-}
 
 // Where the slices of one row add up their sums.
 enum class Meeting {
@@ -109,12 +96,17 @@ struct RowPlan {
   }
 };
 
+inline int resident_blocks(int team, int teams, int resident_threads) {
+  const int by_threads = resident_threads / (team * teams);
+  return team > 32 ? std::min(by_threads, kBlocksWithBarriers) : by_threads;
+}
+
 // The block size nearest to the usual one, of those that keep the most threads resident.
 inline int teams_in_block(int team, int resident_threads) {
   const int least = std::max(1, 32 / team), most = team > 32 ? kTeamBarriers : 2 * kUsualRowBlock / team;
   const auto merit = [&](int teams) {
     const int threads = teams * team;
-    return std::pair(resident_threads / threads * threads, -std::abs(threads - kUsualRowBlock));
+    return std::pair(resident_blocks(team, teams, resident_threads) * threads, -std::abs(threads - kUsualRowBlock));
   };
   int best = least;
   for (int teams = 2 * least; teams <= most; teams += least) best = merit(teams) > merit(best) ? teams : best;
@@ -130,7 +122,7 @@ inline RowPlan plan_rows(int rows, int width, const Dealing& dealing, int larges
   plan.teams = plan.slices == 1 ? teams_in_block(plan.team, resident_threads) : 1;
   plan.by_team = Divisor::of(plan.team);
   plan.by_slices = Divisor::of(plan.slices);
-  plan.set_runs(multiprocessors * (resident_threads / plan.threads()) / plan.slices, rows);
+  plan.set_runs(multiprocessors * resident_blocks(plan.team, plan.teams, resident_threads) / plan.slices, rows);
   return plan;
 }
 

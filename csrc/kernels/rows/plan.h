@@ -99,6 +99,19 @@ struct RowTensor {
 // Rows this short are faster to copy than to read between gaps.
 constexpr int kCopiedRow = 4;
 
+// Of the two counts of columns, the one with which a multiprocessor holds more rows in backward.
+inline Dealing deal_shared_rows(int width, bool is_staged) {
+  const Dealing usual{usual_columns(is_staged), is_staged}, more{more_columns(is_staged), is_staged};
+  const int usual_rows = 512 / usual.threads_for(width), more_rows = 384 / more.threads_for(width);
+  return more_rows > usual_rows || (usual_rows == 0 && is_staged) ? more : usual;
+}
+
+// A kernel that is short of instructions spares each thread some staged columns, if its team still covers the row.
+inline Dealing spare_columns(const Dealing& dealing, int width) {
+  const Dealing lighter{dealing.columns - kSparedColumns, true};
+  return dealing.is_staged && lighter.threads_for(width) == dealing.threads_for(width) ? lighter : dealing;
+}
+
 // `is_aligned` if every row of every tensor starts and ends on a 16-byte boundary.
 inline Dealing deal_rows(const Variant& variant, int width, bool is_aligned, bool has_gaps) {
   const bool is_staged = !is_aligned || width <= kShortRow;
@@ -110,7 +123,7 @@ inline Dealing deal_rows(const Variant& variant, int width, bool is_aligned, boo
     const int columns = width <= 2 ? width : width <= 4 ? 4 : kShortRow;
     dealing = {columns, true, batch_for(columns)};
   } else if (variant.offers_more_columns(is_staged)) {
-    if (!shares_banks) dealing = deal_shared_rows(width, is_staged, 512, 384);
+    if (!shares_banks) dealing = deal_shared_rows(width, is_staged);
     if (variant.spares_columns()) dealing = spare_columns(dealing, width);
   }
   if (!has_gaps || width <= kCopiedRow || dealing.allows_gaps(width, variant.element_bytes)) return dealing;

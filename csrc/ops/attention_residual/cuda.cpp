@@ -34,7 +34,8 @@ struct Launch {
 
     const bool backward = !leading_inputs.empty();
     const Dealing dealing = deal_rows(backward, width, size_of(dtype), offsets % 16 == 0);
-    params.plan = plan_launch(backward, tokens, width, dealing, size_of(dtype), cuda.gpu());
+    const int resident = resident_threads(backward, dealing, size_of(dtype));
+    params.plan = plan_rows(tokens, width, dealing, resident, resident, cuda.gpu().multiprocessors);
     params.plan.is_dense = true;
     for (const Tensor& given : inputs) {
       const Tensor& input = borrow(dealing.allows_gaps(width, size_of(dtype)) ? given : given.contiguous());

@@ -1,0 +1,36 @@
+// The attention residual's launch plans fit the hardware, and leave few threads or columns idle.
+#include "check.h"
+#include "kernels/attention_residual/plan.h"
+
+using namespace torchweld;
+using namespace torchweld::attention_residual;
+
+namespace {
+
+constexpr int kMultiprocessors = 132, kWidest = 8192;
+
+void check_plan(bool backward, int width, int element_bytes, bool is_aligned) {
+  const Dealing dealing = deal_rows(backward, width, element_bytes, is_aligned);
+  const int resident = resident_threads(backward, dealing, element_bytes);
+  const int ring_bytes = ring_bytes_per_thread(backward, dealing, element_bytes);
+  const RowPlan plan = plan_rows(1 << 24, width, dealing, resident, resident, kMultiprocessors);
+  const int blocks = plan.runs / kMultiprocessors;
+  check(plan.slices == 1 && plan.team * dealing.columns >= width, "a team holds a whole row");
+  check(plan.threads() % 32 == 0 && blocks * plan.threads() <= resident, "blocks are whole warps that fit");
+  check(plan.team <= 32 || (plan.teams <= kTeamBarriers && blocks <= kBlocksWithBarriers), "each team has a barrier");
+  check(ring_bytes / dealing.ring_bytes(element_bytes) > dealing.is_staged, "the ring has room for a row on its way");
+  check(plan.shared_bytes(ring_bytes) <= 99 * 1024, "the ring fits every GPU");
+  if (backward && element_bytes == 2 && !is_aligned && width > 32)
+    check(blocks * plan.teams * width >= 4900, "a multiprocessor has enough columns under way");
+}
+
+}  // namespace
+
+int main() {
+  for (int width = 1; width <= kWidest; ++width) {
+    for (int flags = 0; flags < 8; ++flags) {
+      const int element_bytes = flags & 2 ? 4 : 2;
+      check_plan(flags & 1, width, element_bytes, flags & 4 && width * element_bytes % 16 == 0);
+    }
+  }
+}
