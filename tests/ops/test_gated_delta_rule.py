@@ -85,6 +85,18 @@ def test_a_sequence_does_not_depend_on_its_batch(target, sizes):
     assert_same_bits(evaluate(SPEC, SPEC.function, last(batch), upstream=last(together.upstream)), last(together))
 
 
+@on_targets(SPEC)
+@pytest.mark.parametrize("length, chunks", [(8, 0), (130, 3)])
+def test_beside_the_arguments_autograd_keeps_only_the_kernels_chunks(target, length, chunks):
+    arguments = call(target.maker(), length, batch=2, heads=(1, 3), backend=target.backend)
+    arguments["v"].requires_grad_()
+    given, saved = {x.data_ptr() for x in arguments.values() if torch.is_tensor(x)}, []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        SPEC.function(**arguments)
+    expected = 0 if target.backend == "aten" else 280 * 64 * chunks * 2 * 3
+    assert expected <= sum(x.nbytes for x in saved if x.data_ptr() not in given) <= expected + 2
+
+
 def assert_within_limits(target, arguments, copies=1):
     """For calls too long to differentiate token by token. The chunked reference is tested against that above."""
     wide = in_float64(arguments)

@@ -62,6 +62,14 @@ def with_zero_rows(make):
     return arguments
 
 
+def with_faint_writes(make):
+    """Beta's gradient must survive where its product with beta would not. The middle chunk has no such token."""
+    arguments = call(make, 192, beta=(0.1, 1.0))
+    for first, beta in enumerate([0.0, 1e-38, 2.0**-21, 2.0**-20]):
+        arguments["beta"][:, first:64:7] = arguments["beta"][:, 128 + first :: 7] = beta
+    return arguments
+
+
 def draw(make):
     random = make.random
     key_heads = random.randint(1, 2)
@@ -105,6 +113,7 @@ SPEC = OpSpec(
         "many-heads": partial(call, tokens=66, batch=2, heads=(17, 34)),
         "correlated-keys": partial(call, tokens=130, likeness=0.5),
         "equal-keys": partial(call, tokens=130, likeness=1.0, qk_l2norm=True),
+        "faint-writes": with_faint_writes,
         "resets": with_resets,
         "zero-rows": with_zero_rows,
         "no-batch": partial(call, tokens=5, batch=0),

@@ -159,12 +159,14 @@ __device__ __forceinline__ auto load_fragment(const Tile<kTileRows, kTileColumns
   return fragment;
 }
 
+// The fragment's columns go to the places from 16 * first_step.
 template <bool kTransposed = false, class T, int kColumns, class AnyTile>
-__device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& fragment, AnyTile& tile, int first) {
+__device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& fragment, AnyTile& tile, int first,
+                                               int first_step = 0) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 #pragma unroll
   for (int index = 0; index < kColumns / 4; ++index) {
-    const int across = first + index % 2 * 8, along = index / 2 * 8, row = lane_index() / kQuad;
+    const int across = first + index % 2 * 8, along = 16 * first_step + index / 2 * 8, row = lane_index() / kQuad;
     uint32_t pair = fragment.pairs[index];
     if constexpr (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     const uint32_t offset = kTransposed ? AnyTile::moved(AnyTile::offset(row, across), along, 0)
@@ -174,7 +176,8 @@ __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& frag
 #else
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    store_matrices<kTransposed>(fragment.pairs + 4 * step, matrix_row_address<kTransposed>(tile, first, step));
+    store_matrices<kTransposed>(fragment.pairs + 4 * step,
+                                matrix_row_address<kTransposed>(tile, first, first_step + step));
   }
 #endif
 }

@@ -3,7 +3,7 @@
 //
 // Tiling:  a block for each direction, sequence, value head and 8 value columns. A team of eight threads shares four
 //          rows of the state.
-// Memory:  those columns of two states, 16 KB. Transitions come from L2.
+// Memory:  those columns of two states, 16 KB. Transitions come from L2, a panel ahead, into registers.
 #include "kernels/common/launch.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
@@ -17,38 +17,32 @@ constexpr int kThreads = 256, kColumns = 8, kRows = 4, kMostKeys = 256;
 // Indexed by column and row / kRows. The padding spreads the columns over the banks.
 using Carried = float4[kColumns][kMostKeys / kRows + 1];
 
-// Four rows of `transition`, or of its transpose, times the state's column `place`. The team splits the sum, and then
-// trades until each thread has one column.
-template <bool kTransposed>
-__device__ __forceinline__ Floats<kRows> product(const float* transition, int first_row, int key_dim,
-                                                 const Carried& state, int place) {
-  constexpr int kInFlight = 4, kStride = kRows * kColumns;
-  Floats<kRows> sums[kColumns] = {};
-  for (int first = place * kRows; first < key_dim; first += kInFlight * kStride) {
-    Floats<kRows> squares[kInFlight][kRows];
-#pragma unroll
-    for (int index = 0; index < kInFlight * kRows; ++index) {
-      const int inner = first + index / kRows * kStride, line = index % kRows;
-      const int offset = kTransposed ? (inner + line) * key_dim + first_row : (first_row + line) * key_dim + inner;
-      const bool exists = inner < key_dim && first_row < key_dim;
-      squares[index / kRows][line] = (exists ? Vector<float>::load(transition + offset) : Vector<float>{}).unpack();
-    }
-#pragma unroll
-    for (int index = 0; index < kInFlight * kColumns; ++index) {
-      const int inner = first + index / kColumns * kStride, column = index % kColumns;
-      const auto& square = squares[index / kColumns];
-      const float4 four = inner < key_dim ? state[column][inner / kRows] : float4{};
-      const float values[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int term = 0; term < kRows * kRows; ++term) {
-        const int row = term % kRows, line = term / kRows;
-        sums[column][row] = fmaf(kTransposed ? square[line][row] : square[row][line], values[line], sums[column][row]);
-      }
-    }
+// The block takes a transition in square panels, of which a thread has four squares of 4 x 4.
+constexpr int kPanel = kThreads / kColumns * kRows, kSquares = kPanel / (kRows * kColumns);
+
+struct Square {
+  Floats<kRows> lines[kRows];
+};
+
+__device__ __forceinline__ int place() { return threadIdx.x % kColumns; }
+
+struct Panel {
+  int step, first_row, first_inner;
+
+  __device__ __forceinline__ int row() const { return first_row + threadIdx.x / kColumns * kRows; }
+  __device__ __forceinline__ int inner(int square) const { return first_inner + (square * kColumns + place()) * kRows; }
+
+  __device__ __forceinline__ Panel next(int key_dim) const {
+    if (first_inner + kPanel < key_dim) return {step, first_row, first_inner + kPanel};
+    return first_row + kPanel < key_dim ? Panel{step, first_row + kPanel, 0} : Panel{step + 1, 0, 0};
   }
+};
+
+// The team trades its parts of the sums until each thread has column `place()`.
+__device__ __forceinline__ Floats<kRows> add_over_team(Floats<kRows> (&sums)[kColumns]) {
 #pragma unroll
   for (int count = kColumns / 2; count > 0; count /= 2) {
-    const bool upper = place & count;
+    const bool upper = place() & count;
 #pragma unroll
     for (int index = 0; index < kColumns / 2 * kRows; ++index) {
       if (index >= count * kRows) continue;
@@ -59,43 +53,95 @@ __device__ __forceinline__ Floats<kRows> product(const float* transition, int fi
   return sums[0];
 }
 
-__global__ void __launch_bounds__(kThreads, 2) chain(const __grid_constant__ Params params, int starts) {
+// `first` is the sequence's first segment.
+template <bool kReversed>
+__device__ __forceinline__ void walk(const Params& params, Carried (&carried)[2], int first, int segments, int head,
+                                     int column) {
+  const int key_dim = params.sizes.key_dim, value_dim = params.sizes.value_dim;
+  const auto entry = [&](int step) { return first + (kReversed ? segments - 1 - step : step); };
+  const auto numbers_of = [&](int step, int row) {
+    return params.state_in(kReversed ? params.plan.entering_gradients : params.plan.leaving_states, entry(step), head) +
+           (row * value_dim + column);
+  };
+  const auto load_numbers = [&](int step, int row) {
+    Floats<kRows> numbers;
+#pragma unroll
+    for (int line = 0; line < kRows; ++line)
+      numbers[line] = row < key_dim ? numbers_of(step, row)[line * value_dim] : 0.f;
+    return numbers;
+  };
+  const auto carry = [&](int step, int row, const Floats<kRows>& numbers) {
+    carried[step % 2][place()][row / kRows] = {numbers[0], numbers[1], numbers[2], numbers[3]};
+  };
+  // The first segment was scanned from its true state, and nothing follows the last.
+  const int last_step = segments - 2;
+  const auto fetch = [&](const Panel& panel, int index) {
+    const int row = panel.row(), inner = panel.inner(index);
+    const bool exists = inner < key_dim && row < key_dim && panel.step <= last_step;
+    const float* start = params.matrix_in(params.plan.transitions, entry(panel.step), head, key_dim) +
+                         (kReversed ? inner * key_dim + row : row * key_dim + inner);
+    Square square;
+#pragma unroll
+    for (int line = 0; line < kRows; ++line)
+      square.lines[line] = (exists ? Vector<float>::load(start + line * key_dim) : Vector<float>{}).unpack();
+    return square;
+  };
+
+  Panel panel{1, 0, 0};
+  Square squares[kSquares];
+#pragma unroll
+  for (int index = 0; index < kSquares; ++index) squares[index] = fetch(panel, index);
+  for (int row = panel.row(); row < key_dim; row += kPanel) carry(0, row, load_numbers(0, row));
+
+  Floats<kRows> upcoming = load_numbers(panel.step, panel.row());
+  while (panel.step <= last_step) {
+    const int step = panel.step, row = panel.row();
+    if (panel.first_row == 0) __syncthreads();
+    Floats<kRows> sums[kColumns];
+#pragma unroll
+    for (int of = 0; of < kColumns; ++of) sums[of] = of == place() ? upcoming : Floats<kRows>{};
+    do {
+      const Panel next = panel.next(key_dim);
+#pragma unroll
+      for (int index = 0; index < kSquares; ++index) {
+        const auto& lines = squares[index].lines;
+#pragma unroll
+        for (int of = 0; of < kColumns; ++of) {
+          const float4 four =
+              panel.inner(index) < key_dim ? carried[(step + 1) % 2][of][panel.inner(index) / kRows] : float4{};
+          const float state[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+          for (int term = 0; term < kRows * kRows; ++term) {
+            const int i = term % kRows, j = term / kRows;
+            sums[of][i] = fmaf(kReversed ? lines[j][i] : lines[i][j], state[j], sums[of][i]);
+          }
+        }
+        squares[index] = fetch(next, index);
+      }
+      panel = next;
+    } while (panel.first_inner > 0);
+
+    upcoming = load_numbers(min(panel.step, last_step), panel.row());
+    const Floats<kRows> numbers = add_over_team(sums);
+#pragma unroll
+    for (int line = 0; line < kRows; ++line) {
+      if (row < key_dim) numbers_of(step, row)[line * value_dim] = numbers[line];
+    }
+    carry(step, row, numbers);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 1) chain(const __grid_constant__ Params params, int starts) {
   __shared__ Carried carried[2];
   const Sizes& sizes = params.sizes;
   const Chunking& chunking = params.plan.chunking;
   const int groups = sizes.value_dim / kColumns, head = blockIdx.x / groups % sizes.value_heads;
   const int rest = blockIdx.x / groups / sizes.value_heads, first = rest % starts * (chunking.segments / starts);
-  const bool reversed = rest >= starts;
   const Segment segment = chunking.segment(first);
   if (!segment.is_first() || segment.count <= 2) return;
-
-  float* states = reversed ? params.plan.entering_gradients : params.plan.leaving_states;
-  const int place = threadIdx.x % kColumns, column = blockIdx.x % groups * kColumns + place;
-  // The first segment was scanned from its true state, and nothing follows the last.
-  for (int step = 0; step < segment.count - 1; ++step) {
-    const int entry = first + (reversed ? segment.count - 1 - step : step);
-    const float* transition = params.matrix_in(params.plan.transitions, entry, head, sizes.key_dim);
-    const Carried& entering = carried[(step + 1) % 2];
-    for (int base = 0; base < sizes.key_dim; base += kThreads / kColumns * kRows) {
-      const int row = base + threadIdx.x / kColumns * kRows;
-      float* address = params.state_in(states, entry, head) + (row * sizes.value_dim + column);
-      Floats<kRows> values{}, added{};
-#pragma unroll
-      for (int line = 0; line < kRows; ++line)
-        values[line] = row < sizes.key_dim ? address[line * sizes.value_dim] : 0.f;
-      if (step > 0) {
-        added = reversed ? product<true>(transition, row, sizes.key_dim, entering, place)
-                         : product<false>(transition, row, sizes.key_dim, entering, place);
-      }
-#pragma unroll
-      for (int line = 0; line < kRows; ++line) {
-        values[line] += added[line];
-        if (row < sizes.key_dim) address[line * sizes.value_dim] = values[line];
-      }
-      carried[step % 2][place][row / kRows] = {values[0], values[1], values[2], values[3]};
-    }
-    __syncthreads();
-  }
+  const int column = blockIdx.x % groups * kColumns + place();
+  rest >= starts ? walk<true>(params, carried, first, segment.count, head, column)
+                 : walk<false>(params, carried, first, segment.count, head, column);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The order of the chunked kernels. Backward repeats `prepare`, so that autograd keeps nothing but the inputs.
+// The order of the chunked kernels. Backward repeats `prepare` unless forward kept its results.
 #pragma once
 
 #include "kernels/gated_delta_rule/gradients.cuh"
@@ -14,13 +14,14 @@ inline cudaError_t map_values(HeadMap& map, const Sizes& sizes, const HeadTensor
 
 // All that comes before the scans proper.
 template <class T, int kKeyDim>
-cudaError_t launch_preliminaries(const Params& params, Maps& maps, const float* grad_final_state, cudaStream_t stream) {
+cudaError_t launch_preliminaries(const Params& params, Maps& maps, bool is_prepared, const float* grad_final_state,
+                                 cudaStream_t stream) {
   const HeadShape keys{params.sizes.tokens, params.sizes.key_heads, params.sizes.key_dim};
   const Box box{kChunk, KeyTile<kKeyDim>::kSlabColumns};
   TORCHWELD_TRY(make_head_map(maps.q, params.q, keys, box));
   TORCHWELD_TRY(make_head_map(maps.k, params.k, keys, box));
   TORCHWELD_TRY(map_values(maps.v, params.sizes, params.v));
-  TORCHWELD_TRY((launch_prepare<T, kKeyDim>(params, maps, stream)));
+  if (!is_prepared) TORCHWELD_TRY((launch_prepare<T, kKeyDim>(params, maps, stream)));
   if (!params.plan.is_split) return cudaSuccess;
   TORCHWELD_TRY((launch_summaries<T, kKeyDim>(params, maps, grad_final_state, stream)));
   return launch_chain(params, stream);
@@ -31,7 +32,7 @@ cudaError_t launch_chunked(const ForwardParams& params, cudaStream_t stream) {
   return with_16_bit_type(params.dtype, [&]<class T>() {
     Maps maps{};
     TORCHWELD_TRY(map_values(maps.result, params.sizes, params.out));
-    TORCHWELD_TRY((launch_preliminaries<T, kKeyDim>(params, maps, nullptr, stream)));
+    TORCHWELD_TRY((launch_preliminaries<T, kKeyDim>(params, maps, false, nullptr, stream)));
     return launch_output_scan<T, kKeyDim>(params, maps, stream);
   });
 }
@@ -42,7 +43,8 @@ cudaError_t launch_chunked(const BackwardParams& params, cudaStream_t stream) {
     Maps maps{};
     TORCHWELD_TRY(map_values(maps.result, params.sizes, params.grad_v));
     TORCHWELD_TRY(map_values(maps.grad_out, params.sizes, params.grad_out));
-    TORCHWELD_TRY((launch_preliminaries<T, kKeyDim>(params, maps, params.grad_final_state, stream)));
+    TORCHWELD_TRY(
+        (launch_preliminaries<T, kKeyDim>(params, maps, params.plan.is_kept, params.grad_final_state, stream)));
     TORCHWELD_TRY((launch_state_scans<T, kKeyDim>(params, maps, stream)));
     return launch_gradients<T, kKeyDim>(params, maps, stream);
   });

@@ -30,6 +30,7 @@ struct Chunking {
   int tokens;            // of a batch entry
   int segment_chunks;    // the most in a segment
   int chunks, segments;  // in all; for a packed call, the most there can be
+  Divisor by_entry_chunks;
   TokenSpan* chunk_table;
   Segment* segment_table;
 
@@ -45,8 +46,8 @@ struct Chunking {
   // Unused entries come last, and have no tokens.
   TORCHWELD_HOST_DEVICE TokenSpan chunk(int index) const {
     if (chunk_table) return chunk_table[index];
-    const int in_sequence = ceil_div(tokens, kChunk);
-    return piece_of({index / in_sequence, 0, tokens}, index % in_sequence, kChunk);
+    const int batch = by_entry_chunks.quotient(index);
+    return piece_of({batch, 0, tokens}, index - batch * ceil_div(tokens, kChunk), kChunk);
   }
 
   TORCHWELD_HOST_DEVICE Segment segment(int index) const {

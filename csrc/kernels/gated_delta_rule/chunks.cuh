@@ -57,6 +57,25 @@ struct alignas(16) ChunkFactors {
   __device__ __forceinline__ float chunk_decay() const { return fast_exp2(log2_decay[kChunk - 1]); }
 };
 
+// A tile as it lies, for memory that is aligned only to vectors.
+struct PairBytes {
+  uint4 pieces[sizeof(PairTile) / 16];
+};
+
+__device__ __forceinline__ PairBytes& bytes_of(PairTile& tile) { return reinterpret_cast<PairBytes&>(tile); }
+
+struct PreparedChunk {
+  PairBytes solve, scores;
+  ChunkFactors factors;
+};
+
+// Whether the scan multiplies a token's Z by beta, which gives v's gradient. Beta's gradient needs Z back, so that
+// must not underflow; gradients.cuh multiplies the other rows.
+template <class T>
+__device__ __forceinline__ bool scan_applies(float beta) {
+  return std::is_same_v<T, bfloat16> && fabsf(beta) >= 0x1p-20f;
+}
+
 // What the scans save of one slab of values, in backward.
 template <int kKeyDim>
 struct SavedSlab {
@@ -75,14 +94,9 @@ __device__ __forceinline__ int64_t record_of(const Params& params, int chunk, in
   return int64_t{chunk} * params.sizes.value_heads + value_head;
 }
 
-__device__ __forceinline__ ChunkMatrices& matrices_of(const Params& params, int64_t record) {
-  static_assert(sizeof(ChunkMatrices) == kMatrixBytes);
-  return static_cast<ChunkMatrices*>(params.plan.matrices)[record];
-}
-
-__device__ __forceinline__ ChunkFactors& factors_of(const Params& params, int64_t record) {
-  static_assert(sizeof(ChunkFactors) == kFactorBytes);
-  return static_cast<ChunkFactors*>(params.plan.factors)[record];
+__device__ __forceinline__ PreparedChunk& prepared_chunk(const Params& params, int64_t record) {
+  static_assert(sizeof(PreparedChunk) == kPreparedBytes);
+  return static_cast<PreparedChunk*>(params.plan.prepared)[record];
 }
 
 template <int kKeyDim>

@@ -4,12 +4,13 @@
 //          the gradients of q and k are summed in registers. No atomics.
 // Roles:   the query side and the key side, one warpgroup each, do the same steps on (q, dO) and (k, Z). On Hopper one
 //          more thread loads slabs, and another q and k, so that neither waits for the other's buffers.
-// Memory:  at K = 128, stages of 24 KB for a slab's tokens and 32 KB for its states, q and k 32 KB, and 19 KB that the
-//          sides exchange. Hopper has three stages. Other GPUs have one, which the exchange overwrites. Wider states
-//          come in parts.
+// Memory:  at K = 128, stages of 24 KB for a slab's tokens, 32 KB for its states and 32 KB for q and k, and 19 KB that
+//          the sides exchange. Hopper has three, two and two. Other GPUs have one each, and the exchange overwrites the
+//          first two. Wider states come in parts.
 #pragma once
 
 #include "kernels/common/vector.cuh"
+#include "kernels/common/warp_gemm.cuh"
 #include "kernels/gated_delta_rule/chunks.cuh"
 
 namespace torchweld::gated_delta_rule {
@@ -32,12 +33,9 @@ struct alignas(8) GateSums {
 template <int kKeyDim>
 struct GradientShared {
   static constexpr int kPart = state_part(kKeyDim), kParts = kKeyDim / kPart;
-  static constexpr int kSlabStages = !kHopper      ? 1
-                                     : kParts == 1 ? 3
-                                                   : 2,
-                       kPartStages = !kHopper      ? 1
-                                     : kParts == 1 ? 3
-                                                   : 5;
+  static constexpr int kSlabStages = !kHopper ? 1 : kParts == 1 ? 3 : 2;
+  static constexpr int kPartStages = !kHopper ? 1 : kParts > 1 ? 5 : kKeyDim < 128 ? 3 : 2;
+  static constexpr int kOwnStages = kHopper && kParts == 1 ? 2 : 1;
 
   struct Slab {
     SlabTile deltas, upstream[kSides];  // U; dO and Z
@@ -63,11 +61,11 @@ struct GradientShared {
   };
 
   std::conditional_t<kHopper, Apart, Overlaid> buffers;
-  KeyTile<kKeyDim> own[kSides];  // q and k
+  KeyTile<kKeyDim> own[kOwnStages][kSides];  // q and k
   ChunkFactors factors[kSlabStages];
   Ring<kSlabStages> slab_ring, factor_ring;
   Ring<kPartStages> part_ring;
-  Ring<1> own_ring;
+  Ring<kOwnStages> own_ring;
 };
 
 struct Item {
@@ -98,17 +96,20 @@ struct GradientLoader {
 
   __device__ __forceinline__ void load_own(const Item& item, uint32_t turn) const {
     const SpanView q(maps.q, item.span), k(maps.k, item.span);
-    q.prefetch(0, item.key_head, kKeyDim, KeyTile<kKeyDim>::kSlabColumns);
-    k.prefetch(0, item.key_head, kKeyDim, KeyTile<kKeyDim>::kSlabColumns);
-    Barrier& filled = shared.own_ring.acquire(turn).expecting(sizeof(shared.own));
-    q.load(shared.own[kQuerySide], 0, item.key_head, filled);
-    k.load(shared.own[kKeySide], 0, item.key_head, filled);
+    if constexpr (Shared::kOwnStages == 1) {
+      q.prefetch(0, item.key_head, kKeyDim, KeyTile<kKeyDim>::kSlabColumns);
+      k.prefetch(0, item.key_head, kKeyDim, KeyTile<kKeyDim>::kSlabColumns);
+    }
+    auto& stage = shared.own[shared.own_ring.stage(turn)];
+    Barrier& filled = shared.own_ring.acquire(turn).expecting(sizeof(stage));
+    q.load(stage[kQuerySide], 0, item.key_head, filled);
+    k.load(stage[kKeySide], 0, item.key_head, filled);
   }
 
   __device__ __forceinline__ void load_factors(const Item& item, int head, uint32_t turn) const {
     Barrier& filled = shared.factor_ring.acquire(turn).expecting(sizeof(ChunkFactors));
-    load_object(shared.factors[shared.factor_ring.stage(turn)], factors_of(params, record_of(params, item.chunk, head)),
-                filled);
+    load_object(shared.factors[shared.factor_ring.stage(turn)],
+                prepared_chunk(params, record_of(params, item.chunk, head)).factors, filled);
   }
 
   __device__ __forceinline__ void load_slab(const Item& item, int head, int slab, uint32_t turn) const {
@@ -120,6 +121,10 @@ struct GradientLoader {
   }
 
   __device__ __forceinline__ void load_part(const Item& item, int head, int slab, int part, uint32_t turn) const {
+    if constexpr (Shared::kPartStages < Shared::kSlabStages) {  // L2 stands in for the missing stage
+      prefetch_object(saved(item, head, slab).state);
+      prefetch_object(saved(item, head, slab).grad_next_state);
+    }
     Barrier& filled = shared.part_ring.acquire(turn).expecting(sizeof(typename Shared::Part));
     auto& stage = shared.buffers.streamed.parts[shared.part_ring.stage(turn)];
     load_object(stage.state, part_of<Shared::kPart>(saved(item, head, slab).state, part), filled);
@@ -188,6 +193,10 @@ class SideWorker {
   using Term = Accumulator<kPart>;
   using Pairs = Accumulator<kChunk>;
 
+  __device__ __forceinline__ KeyTile<kKeyDim>& own(Side side) const {
+    return shared_.own[shared_.own_ring.stage(item_turn_)][side];
+  }
+
   __device__ __forceinline__ void run(const Item& item) {
     if constexpr (!kHopper) loader_.load_own(item, item_turn_);
     shared_.own_ring.wait(item_turn_);
@@ -216,10 +225,10 @@ class SideWorker {
   __device__ __forceinline__ void for_each_own(const Visit& visit, int first = 0) const {
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step) {
-      Fragment<T, 16> own;
-      load_matrices<false>(own.pairs, matrix_row_address<false>(shared_.own[kSide], warp_row(), first / 16 + step));
+      Fragment<T, 16> square;
+      load_matrices<false>(square.pairs, matrix_row_address<false>(own(kSide), warp_row(), first / 16 + step));
 #pragma unroll
-      for (int index = 0; index < 8; ++index) visit(own(index % 2, index / 2), index % 2, 4 * step + index / 2);
+      for (int index = 0; index < 8; ++index) visit(square(index % 2, index / 2), index % 2, 4 * step + index / 2);
     }
   }
 
@@ -229,10 +238,11 @@ class SideWorker {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       inverse_norms[half] = rsqrtf(reduce_lanes(squares[half], kQuad) + kNormEpsilon);
-    const auto own = load_fragment<T>(shared_.own[kSide], warp_row());
+    const auto given = load_fragment<T>(own(kSide), warp_row());
     __syncwarp();
-    store_fragment(make_fragment<T, kKeyDim>([&](int half, int slot) { return own(half, slot) * inverse_norms[half]; }),
-                   shared_.own[kSide], warp_row());
+    store_fragment(
+        make_fragment<T, kKeyDim>([&](int half, int slot) { return given(half, slot) * inverse_norms[half]; }),
+        own(kSide), warp_row());
     fence_for_async_reads();
     sync_sides();
   }
@@ -260,17 +270,22 @@ class SideWorker {
     for (int half = 0; half < 2; ++half) gate_terms[half] = fmaf(factors[half], products[half], gate_terms[half]);
   }
 
+  // This thread's share of sum(S * D). Taken as an mma's operands, each quad's numbers meet on a diagonal.
   __device__ __forceinline__ static float state_product(const typename Shared::Part& states) {
-    float sum = 0;
-#pragma unroll(kKeyDim < 256 ? 2 : 1)
+    float low[4] = {}, high[4] = {};
+#pragma unroll(kKeyDim < 256 ? 8 : 1)
     for (int first = 0; first < sizeof(states.state) / 16; first += kWarpgroupThreads) {
-      const Floats<8> state = Vector<T>{states.state.pieces[first + thread_in_warpgroup()]}.unpack();
-      const Floats<8> gradient = Vector<T>{states.grad_next_state.pieces[first + thread_in_warpgroup()]}.unpack();
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum = fmaf(state[i], gradient[i], sum);
+      const uint4 state = states.state.pieces[first + thread_in_warpgroup()];
+      const uint4 gradient = states.grad_next_state.pieces[first + thread_in_warpgroup()];
+      mma<T>(low, {state.x, state.z, state.y, state.w}, gradient.x, gradient.y);
+      mma<T>(high, {state.x, state.z, state.y, state.w}, gradient.z, gradient.w);
     }
-    return sum;
+    const int slot = row_in_warp(0) - first_column();
+    return slot == 0 ? low[0] + high[2] : slot == 1 ? low[1] + high[3] : 0.f;
   }
+
+  // What a token's Z, as the scan left it, still lacks of its beta.
+  __device__ __forceinline__ static float missing(float beta) { return scan_applies<T>(beta) ? 1.f : beta; }
 
   __device__ __forceinline__ void write_grad_v(const Item& item, int head, int slab, const SlabTile& z,
                                                const ChunkFactors& factors) const {
@@ -279,7 +294,7 @@ class SideWorker {
     for (int row = thread_in_warpgroup() / 8; row < kChunk; row += kWarpgroupThreads / 8) {
       Floats<8> values = Vector<T>{z.piece(row, column)}.unpack();
 #pragma unroll
-      for (float& value : values.values) value *= factors.beta[row];
+      for (float& value : values.values) value *= missing(factors.beta[row]);
       if (row < item.span.length && feature < params_.sizes.value_dim)
         *piece_at(params_.grad_v, item.span.batch, item.span.first + row, head, feature) = Vector<T>::pack(values).bits;
     }
@@ -293,47 +308,76 @@ class SideWorker {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float beta = factors.beta[row_of(half)], log2_decay = factors.log2_decay[row_of(half)];
-      of_pairs[half] = kSide == kQuerySide ? params_.scale : -beta;
+      of_pairs[half] = kSide == kQuerySide ? params_.scale : -missing(beta);
       of_state[half] = of_pairs[half] * fast_exp2(log2_decay);
       of_next_state[half] = beta * fast_exp2(factors.log2_decay[kChunk - 1] - log2_decay);
     }
 
+    const bool has_grad_v = __all_sync(kWholeWarp, scan_applies<T>(factors.beta[lane_index()]) &&
+                                                       scan_applies<T>(factors.beta[kWarpSize + lane_index()]));
+
     Pairs upstream_deltas{};
     float through_start[2] = {}, through_end[2] = {}, through_state = 0;
-#pragma unroll 1
-    for (int slab = 0; slab < params_.sizes.slabs(); ++slab, ++slab_turn_) {
+    // Slabs that are taken together share the passes over a term.
+    const auto take_slabs = [&]<int kCount>(int slab) {
       if constexpr (!kHopper) {
         loader_.load_slab(item, head, slab, slab_turn_);
         loader_.load_part(item, head, slab, 0, 0);
       }
-      const auto& tokens = shared_.buffers.streamed.slabs[shared_.slab_ring.wait(slab_turn_)];
+      const auto tokens = [&](int index) -> auto& {
+        return shared_.buffers.streamed.slabs[shared_.slab_ring.stage(slab_turn_ + index)];
+      };
 #pragma unroll
       for (int part = 0; part < Shared::kParts; ++part) {
-        const uint32_t turn = slab_turn_ * Shared::kParts + part;
-        if (!kHopper && part > 0) loader_.load_part(item, head, slab, part, turn);
-        const auto& states = shared_.buffers.streamed.parts[shared_.part_ring.wait(turn)];
+        const auto turn = [&](int index) { return (slab_turn_ + index) * Shared::kParts + part; };
+        const auto states = [&](int index) -> auto& {
+          return shared_.buffers.streamed.parts[shared_.part_ring.stage(turn(index))];
+        };
+        if (!kHopper && part > 0) loader_.load_part(item, head, slab, part, turn(0));
         Term term;
-        multiply<T>(term, rows(tokens.upstream[kSide]), columns(states.state));
-        if (part == 0) multiply_add<T>(upstream_deltas, rows(tokens.upstream[kSide]), rows(tokens.deltas));
-        if constexpr (kSide == kQuerySide) {
-          through_state += state_product(states);
-          if (part == 0) write_grad_v(item, head, slab, tokens.upstream[kKeySide], factors);
+        const auto add_product = [&](int index, const SlabTile& left, const auto& right) {
+          index == 0 ? multiply<T>(term, rows(left), columns(right))
+                     : multiply_add<T>(term, rows(left), columns(right));
+        };
+#pragma unroll
+        for (int index = 0; index < kCount; ++index) {
+          const SlabTile& upstream = tokens(index).upstream[kSide];
+          if (part == 0) shared_.slab_ring.wait(slab_turn_ + index);
+          shared_.part_ring.wait(turn(index));
+          add_product(index, upstream, states(index).state);
+          if (part == 0) multiply_add<T>(upstream_deltas, rows(upstream), rows(tokens(index).deltas));
         }
         finish(term, upstream_deltas);
         if constexpr (kSide == kKeySide) {
           add_term(gradient, part, term, of_state, through_start);
-          multiply<T>(term, rows(tokens.deltas), columns(states.grad_next_state));
+#pragma unroll
+          for (int index = 0; index < kCount; ++index)
+            add_product(index, tokens(index).deltas, states(index).grad_next_state);
           finish(term);
         }
-        shared_.part_ring.release(turn);
-        if (part == Shared::kParts - 1) shared_.slab_ring.release(slab_turn_);
+#pragma unroll(kSide == kKeySide ? kCount : 1)
+        for (int index = 0; index < kCount; ++index) {
+          if constexpr (kSide == kQuerySide) {
+            through_state += state_product(states(index));
+            if (part == 0 && !has_grad_v)
+              write_grad_v(item, head, slab + index, tokens(index).upstream[kKeySide], factors);
+          }
+          shared_.part_ring.release(turn(index));
+          if (part == Shared::kParts - 1) shared_.slab_ring.release(slab_turn_ + index);
+        }
         add_term(gradient, part, term, kSide == kKeySide ? of_next_state : of_state,
                  kSide == kKeySide ? through_end : through_start);
       }
-    }
+      slab_turn_ += kCount;
+    };
+    constexpr int kTogether = kHopper && Shared::kParts == 1 ? 2 : 1;
+    const int slabs = params_.sizes.slabs();
+#pragma unroll 1
+    for (int slab = 0; slab + kTogether <= slabs; slab += kTogether) take_slabs.template operator()<kTogether>(slab);
+    if (slabs % kTogether != 0) take_slabs.template operator()<1>(slabs - 1);
 
     Pairs products;
-    multiply<T>(products, rows(shared_.own[kSide]), rows(shared_.own[kKeySide]));
+    multiply<T>(products, rows(own(kSide)), rows(own(kKeySide)));
     finish(products);
     float column_sums[Pairs::kSlots] = {}, diagonal[2] = {};
     upstream_deltas.for_each([&](float& value, int half, int slot) {
@@ -359,7 +403,9 @@ class SideWorker {
       const float start = reduce_lanes(through_start[half], kQuad);
       if (writes) sums.through_start[kConsumerWarps + kSide][row] = start;
       if constexpr (kSide == kKeySide) {
-        const float end = reduce_lanes(through_end[half], kQuad), grad_beta = reduce_lanes(diagonal[half], kQuad);
+        const float end = reduce_lanes(through_end[half], kQuad), beta = factors.beta[row];
+        const float grad_beta =
+            reduce_lanes(diagonal[half], kQuad) * (scan_applies<T>(beta) ? fast_reciprocal(beta) : 1.f);
         if (writes) sums.through_end[row] = end;
         if (writes && row < item.span.length)
           store(params_.grad_beta, params_.gate_index(item.span, row, head), grad_beta);
@@ -370,9 +416,10 @@ class SideWorker {
       if (lane_index() == 0) sums.through_state[warp_in_warpgroup()] = through_state;
     }
     sync_sides();
+    start_adding_pairs(gradient);
     if (kSide == kQuerySide && warp_in_warpgroup() == 0) write_grad_g(item, head, sums, factors);
     shared_.factor_ring.release(head_turn_);
-    add_pairs(gradient);
+    finish(gradient);
   }
 
   // One warp, two tokens a lane. The shorter formula from q . dq - v . dv cancels badly under strong decay.
@@ -395,15 +442,14 @@ class SideWorker {
     }
   }
 
-  __device__ __forceinline__ void add_pairs(Rows& gradient) const {
-    const auto &q = shared_.own[kQuerySide], &k = shared_.own[kKeySide];
+  __device__ __forceinline__ void start_adding_pairs(Rows& gradient) const {
+    const auto &q = own(kQuerySide), &k = own(kKeySide);
     const auto& pair_gradients = shared_.buffers.exchanged.pair_gradients;
     multiply_add<T>(gradient, rows(pair_gradients[kSide]), columns(k));
     if constexpr (kSide == kKeySide) {
       multiply_add<T>(gradient, columns(pair_gradients[kKeySide]), columns(k));
       multiply_add<T>(gradient, columns(pair_gradients[kQuerySide]), columns(q));
     }
-    finish(gradient);
   }
 
   const BackwardParams& params_;

@@ -24,14 +24,15 @@ struct Sizes {
 };
 
 // chunks.cuh asserts these.
-constexpr int64_t kMatrixBytes = 16384, kFactorBytes = 1536, kTileAlignment = 1024;
+constexpr int64_t kPreparedBytes = 17920, kTileAlignment = 1024;
 constexpr int64_t saved_slab_bytes(int padded_key_dim) { return 2 * kSlab * (2 * padded_key_dim + kChunk); }
 
 struct Plan {
   Chunking chunking;
   bool is_recurrent, is_split;
-  void *matrices, *factors;  // for each chunk and value head
-  void* saved_slabs;         // in backward, for each of their slabs
+  void* prepared;     // for each chunk and value head
+  bool is_kept;       // whether forward hands those to backward
+  void* saved_slabs;  // in backward, for each of their slabs
   // When split, for each segment and value head: the K x K matrix by which it multiplies a state, the state that leaves
   // it, and in backward the gradient of the one that enters it.
   float *transitions, *leaving_states, *entering_gradients;
@@ -62,9 +63,9 @@ inline void* take_tiles(Arena& arena, int64_t bytes) {
 
 }  // namespace planning
 
-// For a call with at least one token.
-inline Plan make_plan(const Sizes& sizes, bool backward, int multiprocessors, Arena& arena) {
-  Plan plan{};
+// For a call with at least one token. `kept` is null, or has room for all prepared chunks.
+inline Plan make_plan(const Sizes& sizes, bool backward, int multiprocessors, Arena& arena, void* kept = nullptr) {
+  Plan plan{.is_kept = kept != nullptr};
   plan.is_recurrent =
       !backward && int64_t{sizes.batch} * sizes.tokens <= int64_t{planning::kMostRecurrentTokens} * sizes.sequences;
   plan.is_split = !plan.is_recurrent && planning::should_split(sizes, backward, multiprocessors);
@@ -72,6 +73,7 @@ inline Plan make_plan(const Sizes& sizes, bool backward, int multiprocessors, Ar
   Chunking& chunking = plan.chunking;
   const int in_entry = ceil_div(sizes.tokens, kChunk);
   chunking.tokens = sizes.tokens;
+  chunking.by_entry_chunks = Divisor::of(in_entry);
   chunking.segment_chunks = plan.is_split ? planning::segment_chunks(sizes, multiprocessors) : in_entry;
   chunking.chunks = sizes.batch * in_entry;
   chunking.segments = sizes.batch * chunking.segments_in(sizes.tokens);
@@ -85,8 +87,7 @@ inline Plan make_plan(const Sizes& sizes, bool backward, int multiprocessors, Ar
   if (plan.is_recurrent) return plan;
 
   const int64_t records = int64_t{chunking.chunks} * sizes.value_heads;
-  plan.matrices = planning::take_tiles(arena, records * kMatrixBytes);
-  plan.factors = arena.take<char>(records * kFactorBytes);
+  plan.prepared = kept ? kept : arena.take<char>(records * kPreparedBytes);
   if (backward)
     plan.saved_slabs = planning::take_tiles(arena, records * sizes.slabs() * saved_slab_bytes(sizes.padded_key_dim()));
   if (plan.is_split) {

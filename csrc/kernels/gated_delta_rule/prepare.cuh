@@ -1,11 +1,14 @@
 // Everything about a chunk that does not depend on the state: M, P and the factors of chunks.cuh.
 //
-// Tiling:  a block for each chunk and value head; four blocks share an SM and hide each other's latency.
-// Roles:   one warpgroup. Warp 0 also sums the gates.
+// Tiling:  a block for each chunk and value head; up to five blocks share an SM and hide each other's latency.
+// Roles:   one warpgroup. At first, warp 0 sums the gates, warp 1 loads q and k, and warp 2 reads beta.
 // Memory:  q and k, 32 KB at K = 128, which then hold the results; 2 KB of factors.
 #pragma once
 
-#include "kernels/common/vector.cuh"
+#include <array>
+
+#include "kernels/common/columns.cuh"
+#include "kernels/common/warp_gemm.cuh"
 #include "kernels/gated_delta_rule/chunks.cuh"
 
 namespace torchweld::gated_delta_rule {
@@ -30,86 +33,138 @@ struct PrepareShared {
   Ring<1> ring;
 };
 
-// A thread for each number. Tokens past the end neither decay nor write the state.
-__device__ __forceinline__ void read_gates(const Params& params, const TokenSpan& chunk, int head,
-                                           ChunkFactors& factors) {
-  const int row = threadIdx.x % kChunk;
-  const bool for_beta = threadIdx.x >= kChunk;
-  const float value =
-      row < chunk.length ? load(for_beta ? params.beta : params.g, params.gate_index(chunk, row, head)) : 0.f;
-  if (for_beta) {
-    factors.beta[row] = value;
-  } else {
-    factors.gate_slope[row] = value < kLowestGate ? 0.f : 1.f;
-    factors.log2_decay[row] = (value < kLowestGate ? kLowestGate : value) * kLog2e;
-  }
+// For one warp, two tokens a lane. Tokens past the end neither decay nor write the state.
+__device__ __forceinline__ float2 read_pair(const Params& params, const AnyFloats& gates, const TokenSpan& chunk,
+                                            int head) {
+  const int row = 2 * lane_index();
+  const int64_t index = params.gate_index(chunk, row, head);
+  float2 pair;
+  with_elements(gates, [&]<class Element>(const Element* elements) {
+    const Element first = row < chunk.length ? elements[index] : Element{};
+    const Element second = row + 1 < chunk.length ? elements[index + params.sizes.value_heads] : Element{};
+    pair = {static_cast<float>(first), static_cast<float>(second)};
+  });
+  return pair;
 }
 
-// One warp, two tokens a lane.
-__device__ __forceinline__ void sum_gates(ChunkFactors& factors) {
-  float2& pair = reinterpret_cast<float2*>(factors.log2_decay)[lane_index()];
-  const float2 gates = pair;
-  const float first = sum_before(gates.x + gates.y) + gates.x;
-  pair = {first, first + gates.y};
+__device__ __forceinline__ float2& pair_in(float (&numbers)[kChunk]) {
+  return reinterpret_cast<float2*>(numbers)[lane_index()];
+}
+
+__device__ __forceinline__ void sum_gates(const float2& gates, ChunkFactors& factors) {
+  const auto clamped = [](float gate) { return (gate < kLowestGate ? kLowestGate : gate) * kLog2e; };
+  const float first = sum_before(clamped(gates.x) + clamped(gates.y)) + clamped(gates.x);
+  pair_in(factors.log2_decay) = {first, first + clamped(gates.y)};
+  pair_in(factors.gate_slope) = {gates.x < kLowestGate ? 0.f : 1.f, gates.y < kLowestGate ? 0.f : 1.f};
 }
 
 // Zero for a zero row, where any factor is right but the true one, 1000, could overflow float16.
 template <class T, class AnyTile>
 __device__ __forceinline__ float inverse_norm(const AnyTile& tile, int row) {
   float sum = 0;
-#pragma unroll 4
+#pragma unroll 2
   for (int column = 0; column < AnyTile::kColumns; column += 8) {
     for (const float value : Vector<T>{tile.piece(row, column)}.unpack().values) sum = fmaf(value, value, sum);
   }
   return sum == 0 ? 0.f : rsqrtf(sum + kNormEpsilon);
 }
 
-// Turns L into M by block elimination. After the round for blocks of `size`, `solve` is (I + A)^-1 L, where A is the
-// part of L diag(b) within diagonal blocks of twice that size. Operands are float16 whatever the inputs: bfloat16
-// would triple the error on correlated keys.
+// These turn L into M by block elimination. After the round for blocks of `size`, the matrix is (I + A)^-1 L, where A
+// is the part of L diag(b) within diagonal blocks of twice that size. Operands are float16 whatever the inputs:
+// bfloat16 would triple the error on correlated keys.
+template <int kColumns, class Beta>
+__device__ __forceinline__ Fragment<float16, kColumns> multipliers(const Accumulator<kColumns>& matrix,
+                                                                   const Beta& beta) {
+  return make_fragment<float16, kColumns>([&](int half, int slot) { return -matrix(half, slot) * beta[slot]; });
+}
+
+template <int kColumns>
+__device__ __forceinline__ Fragment<float16, kColumns> in_lower_left(Fragment<float16, kColumns> fragment,
+                                                                     int first_row, int round) {
+#pragma unroll
+  for (int index = 0; index < kColumns / 4; ++index) {
+    // Blocks of one lie in the low half of a pair.
+    const bool is_inside = ((first_row + row_in_warp(index % 2)) ^ column_of(index / 2 * 2)) >> round == 1;
+    fragment.pairs[index] &= !is_inside ? 0 : round == 0 ? 0xffff : ~0u;
+  }
+  return fragment;
+}
+
+constexpr int kWarpRounds = 4, kSquare = 1 << kWarpRounds;
+
+// A warp makes the first rounds on its square of the diagonal, in registers. Gives what they multiply whole rows by.
+__device__ __forceinline__ Fragment<float16, kChunk> eliminate_square(const Accumulator<kChunk>& solve,
+                                                                      const ChunkFactors& factors) {
+  const int warp = warp_in_warpgroup();
+  const PerColumn<kSquare> beta(reinterpret_cast<const float(*)[kSquare]>(factors.beta)[warp]);
+  Accumulator<kSquare> square;
+  square.for_each([&](float& value, int half, int slot) {
+    const auto of_warp = [&](int other) { return solve(half, other * square.kSlots + slot); };
+    value = warp < 2 ? (warp == 0 ? of_warp(0) : of_warp(1)) : (warp == 2 ? of_warp(2) : of_warp(3));
+  });
+#pragma unroll
+  for (int round = 0; round < kWarpRounds; ++round) {
+    Fragment<float16, kSquare> pivots = to_fragment<float16>(square);
+#pragma unroll
+    for (uint32_t& pair : pivots.pairs) asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    const auto left = in_lower_left(multipliers(square, beta), 0, round);
+    mma<float16>(square.values, left.pairs, pivots.pairs[0], pivots.pairs[1]);
+    mma<float16>(square.values + 4, left.pairs, 0, pivots.pairs[3]);
+  }
+  const auto own = multipliers(square, beta);
+  Fragment<float16, kChunk> whole;
+#pragma unroll
+  for (int index = 0; index < kChunk / 4; ++index) whole.pairs[index] = index / 4 == warp ? own.pairs[index % 4] : 0;
+  return whole;
+}
+
 template <class Shared>
 __device__ __forceinline__ void eliminate(Accumulator<kChunk>& solve, Shared& shared) {
-  const PerColumn<kChunk> beta(shared.factors.beta);
+  const PerColumnInMemory<kChunk> beta(shared.factors.beta);
 #pragma unroll
-  for (int round = 0; 1 << round < kChunk; ++round) {
+  for (int round = kWarpRounds - 1; 1 << round < kChunk; ++round) {
     PairTile& pivots = shared.results.partial_solves[round % 2];
     store_fragment(to_fragment<float16>(solve), pivots, warp_row());
+    const auto left = round < kWarpRounds ? eliminate_square(solve, shared.factors)
+                                          : in_lower_left(multipliers(solve, beta), warp_row(), round);
     fence_for_async_reads();
-    auto multipliers =
-        make_fragment<float16, kChunk>([&](int half, int slot) { return -solve(half, slot) * beta[slot]; });
-#pragma unroll
-    for (int index = 0; index < kChunk / 4; ++index) {
-      // Blocks of one lie in the low half of a pair.
-      const bool in_lower_left = (row_of(index % 2) ^ column_of(index / 2 * 2)) >> round == 1;
-      multipliers.pairs[index] = !in_lower_left ? 0
-                                 : round == 0   ? multipliers.pairs[index] & 0xffff
-                                                : multipliers.pairs[index];
-    }
     __syncthreads();
-    multiply_add<float16>(solve, multipliers, columns(pivots));
+    multiply_add<float16>(solve, left, columns(pivots));
     finish(solve);
   }
 }
 
+// An unused chunk is never read, but if it is kept it is part of a result.
+__device__ __forceinline__ void clear(PreparedChunk& prepared) {
+#pragma unroll 1
+  for (uint32_t piece = threadIdx.x; piece < sizeof(prepared) / 16; piece += kWarpgroupThreads)
+    reinterpret_cast<uint4*>(&prepared)[piece] = {};
+}
+
 template <class T, int kKeyDim>
-__global__ void __launch_bounds__(kWarpgroupThreads, 4)
-    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {
+__global__ void __launch_bounds__(kWarpgroupThreads, kHopper&& kKeyDim <= 128 ? 5 : 4)
+    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps, Divisor by_heads,
+            Divisor by_group) {
   auto& shared = dynamic_shared<PrepareShared<kKeyDim>>();
   ChunkFactors& factors = shared.factors;
-  const int head = blockIdx.x % params.sizes.value_heads, key_head = head / params.sizes.group();
-  const TokenSpan chunk = params.plan.chunking.chunk(blockIdx.x / params.sizes.value_heads);
-  if (chunk.length == 0) return;
+  const int number = by_heads.quotient(blockIdx.x), head = blockIdx.x - number * params.sizes.value_heads;
+  const TokenSpan chunk = params.plan.chunking.chunk(number);
+  PreparedChunk& prepared = prepared_chunk(params, blockIdx.x);
+  if (chunk.length == 0) {
+    if (params.plan.is_kept) clear(prepared);
+    return;
+  }
 
   if (copies_for(1)) {
+    const int key_head = by_group.quotient(head);
     shared.ring.init(kWarpgroupWarps);
     fence_for_async_reads();
     Barrier& filled = shared.ring.acquire(0).expecting(sizeof(shared.inputs));
     SpanView(maps.q, chunk).load(shared.inputs.q, 0, key_head, filled);
     SpanView(maps.k, chunk).load(shared.inputs.k, 0, key_head, filled);
   }
-  read_gates(params, chunk, head, factors);
-  __syncthreads();
-  if (threadIdx.x < kWarpSize) sum_gates(factors);
+  if (warp_in_warpgroup() == 0) sum_gates(read_pair(params, params.g, chunk, head), factors);
+  if (warp_in_warpgroup() == 2) pair_in(factors.beta) = read_pair(params, params.beta, chunk, head);
   __syncthreads();
   shared.ring.wait(0);
 
@@ -132,21 +187,30 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 4)
   finish(solve, scores);
   __syncthreads();
 
-  const PerColumn<kChunk> log2_decay(factors.log2_decay), key_factor(shared.key_factor);
-  solve.for_each([&](float& value, int half, int slot) {
-    const int row = row_of(half), column = column_of(slot);
-    const float weight = fast_exp2(factors.log2_decay[row] - log2_decay[slot]) * key_factor[slot];
-    value = column < row ? value * weight * shared.key_factor[row] : 0.f;
-    scores(half, slot) = column <= row ? scores(half, slot) * weight * shared.query_factor[row] : 0.f;
-  });
+  const PerColumnInMemory<kChunk> log2_decay(factors.log2_decay), key_factor(shared.key_factor);
+  const auto of_rows = [](const float(&numbers)[kChunk]) { return std::array{numbers[row_of(0)], numbers[row_of(1)]}; };
+  const auto row_decay = of_rows(factors.log2_decay), row_key = of_rows(shared.key_factor),
+             row_query = of_rows(shared.query_factor);
   ChunkMatrices& matrices = shared.results.matrices;
-  store_fragment(to_fragment<T>(scores), matrices.scores, warp_row());
+  // A square at a time, which takes few registers.
+#pragma unroll
+  for (int step = 0; step < kChunk / kSquare; ++step) {
+    const int distance = pinned(row_of(0) - first_column());
+    const auto weighted = make_fragment<T, kSquare>([&](int half, int slot_in_square) {
+      const int slot = step * kSquare / kQuad + slot_in_square, past_row = column_distance(slot) - 8 * half;
+      const float weight = fast_exp2(row_decay[half] - log2_decay[slot]) * key_factor[slot];
+      solve(half, slot) = past_row < distance ? solve(half, slot) * weight * row_key[half] : 0.f;
+      return past_row <= distance ? scores(half, slot) * weight * row_query[half] : 0.f;
+    });
+    store_fragment(weighted, matrices.scores, warp_row(), step);
+  }
   eliminate(solve, shared);
   store_fragment(to_fragment<T>(solve), matrices.solve, warp_row());
 
   send(0, [&] {
-    store_object(matrices_of(params, blockIdx.x), matrices);
-    store_object(factors_of(params, blockIdx.x), factors);
+    store_object(prepared.solve, bytes_of(matrices.solve));
+    store_object(prepared.scores, bytes_of(matrices.scores));
+    store_object(prepared.factors, factors);
   });
   finish_sending();
 }
@@ -154,8 +218,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 4)
 template <class T, int kKeyDim>
 cudaError_t launch_prepare(const Params& params, const Maps& maps, cudaStream_t stream) {
   const int64_t records = int64_t{params.plan.chunking.chunks} * params.sizes.value_heads;
-  return launch(prepare<T, kKeyDim>, {records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)}, stream, params,
-                maps);
+  return launch(prepare<T, kKeyDim>, {records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)}, stream, params, maps,
+                Divisor::of(params.sizes.value_heads), Divisor::of(params.sizes.group()));
 }
 
 }  // namespace

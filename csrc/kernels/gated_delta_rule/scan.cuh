@@ -181,7 +181,7 @@ class Scanner {
                            !kNeedsQueries * (sizeof(KeyTile<kKeyDim>) + sizeof(PairTile));
     const int chunk = kReversed ? item_.segment.chunks() - 1 - turn : turn, token = chunk * kChunk;
     const int key_head = item_.head / params_.sizes.group();
-    const ChunkMatrices& matrices = matrices_of(params_, record(chunk));
+    const PreparedChunk& prepared = prepared_chunk(params_, record(chunk));
     Barrier& filled = shared_.ring.acquire(turn).expecting(kBytes - (kSlabs - warpgroups_) * sizeof(SlabTile));
     auto& stage = shared_.stages[shared_.ring.stage(turn)];
     view(maps_.k).load(stage.k, token, key_head, filled);
@@ -189,16 +189,16 @@ class Scanner {
       view(kReversed ? maps_.grad_out : maps_.v)
           .load(stage.values[index], token, item_.head, filled, (item_.first_slab + index) * kSlab);
     }
-    load_object(shared_.factors[shared_.ring.stage(turn)], factors_of(params_, record(chunk)), filled);
-    load_object(stage.matrices.solve, matrices.solve, filled);
+    load_object(shared_.factors[shared_.ring.stage(turn)], prepared.factors, filled);
+    load_object(bytes_of(stage.matrices.solve), prepared.solve, filled);
     if constexpr (kNeedsQueries) {
       view(maps_.q).load(stage.q, token, key_head, filled);
-      load_object(stage.matrices.scores, matrices.scores, filled);
+      load_object(bytes_of(stage.matrices.scores), prepared.scores, filled);
     }
   }
 
-  __device__ __forceinline__ void send_result(const Tokens& tokens, SlabTile& tile, int chunk) const {
-    store_fragment<true>(to_fragment<T>(tokens), tile, warp_row());
+  __device__ __forceinline__ void send_result(const Fragment<T, kChunk>& tokens, SlabTile& tile, int chunk) const {
+    store_fragment<true>(tokens, tile, warp_row());
     send(warpgroup_, [&] { view(maps_.result).store(tile, chunk * kChunk, item_.head, slab() * kSlab); });
   }
 
@@ -292,7 +292,7 @@ class Scanner {
     if constexpr (kOutputs) {
       finish<1>(out);
       // On Hopper, results alternate between their own tile and the room of the state, which is not saved here.
-      send_result(out, reinterpret_cast<SlabTile*>(&outgoing)[kHopper ? chunk % 2 : 0], chunk);
+      send_result(to_fragment<T>(out), reinterpret_cast<SlabTile*>(&outgoing)[kHopper ? chunk % 2 : 0], chunk);
     } else if constexpr (kSaves) {
       store_fragment<true>(to_fragment<T>(deltas), outgoing.tokens, warp_row());
       send(warpgroup_, [&] { store_object(saved(chunk).deltas, outgoing.tokens); });
@@ -301,7 +301,7 @@ class Scanner {
   }
 
   // With D the gradient of the leaving state:  Y = P^T dO + exp(c_last - c) K D,  Z = Y - M^T (b Y),
-  // D_entering = exp(c_last) D + Q^T (exp(c) dO) - K^T (exp(c) b Z).  Z waits in v's gradient, which is b Z.
+  // D_entering = exp(c_last) D + Q^T (exp(c) dO) - K^T (exp(c) b Z).  The gradient of v is b Z.
   __device__ __forceinline__ void step_back(State& grad_state, int stage_index, int chunk) {
     const auto& stage = shared_.stages[stage_index];
     const ChunkFactors& factors = shared_.factors[stage_index];
@@ -326,7 +326,10 @@ class Scanner {
 
     finish(z, grad_state);
     multiply_add<T>(grad_state, scaled(z, [&](int slot) { return -beta[slot] * from_start[slot]; }), columns(stage.k));
-    if constexpr (kSaves) send_result(z, shared_.outgoing[warpgroup_].tokens, chunk);
+    if constexpr (kSaves) {
+      send_result(scaled(z, [&](int slot) { return scan_applies<T>(beta[slot]) ? beta[slot] : 1.f; }),
+                  shared_.outgoing[warpgroup_].tokens, chunk);
+    }
     finish(grad_state);
   }
 

@@ -7,7 +7,6 @@
 namespace torchweld::gated_delta_rule {
 namespace {
 
-constexpr int64_t kChunk = 64;
 constexpr double kNormEpsilon = 1e-6;
 
 Tensor row_sums(const Tensor& matrices) { return matrices.sum(-1, true); }
@@ -152,6 +151,7 @@ Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_nex
 
 Results aten_forward(const Call& call) {
   const Results results = call.allocate();
+  if (call.keeps_chunks) std::get<2>(results).zero_();
   const Tensor &out = std::get<0>(results), initial_states = state_or_zeros(call, call.initial_state);
   for (const Run& run : runs_of(call, {out})) {
     Tensor state = run.of(initial_states);
@@ -183,7 +183,7 @@ Gradients aten_backward(const BackwardCall& backward) {
     Tensor grad_state = run.of(grad_final_states);
     for (; run.end > run.begin && !entering.empty(); entering.pop_back()) {
       const int64_t start = run.begin + (std::ssize(entering) - 1) * kChunk;
-      const Chunk chunk(call, start, std::min(kChunk, run.end - start));
+      const Chunk chunk(call, start, std::min<int64_t>(kChunk, run.end - start));
       grad_state = step_back(chunk, entering.back(), grad_state, chunk.read(backward.grad_out), gradients);
     }
     if (is_given(call.initial_state)) run.of(grad_initial_state).copy_(grad_state);

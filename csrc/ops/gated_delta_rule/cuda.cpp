@@ -6,9 +6,9 @@
 namespace torchweld::gated_delta_rule {
 namespace {
 
-// States are read as vectors.
-Tensor aligned_or_undefined(const OptionalTensor& state) {
-  const Tensor contiguous = contiguous_or_undefined(state);
+// For what is read as vectors.
+Tensor aligned_or_undefined(const OptionalTensor& tensor) {
+  const Tensor contiguous = contiguous_or_undefined(tensor);
   return !contiguous.defined() || is_aligned(contiguous) ? contiguous : contiguous.clone();
 }
 
@@ -26,10 +26,10 @@ Sizes sizes_of(const Call& call) {
 
 // Owns what the kernels read, where that is not the caller's own tensor, and their scratch memory.
 struct Inputs {
-  Tensor q, k, v, g, beta, initial_state, cu_seqlens, scratch;
+  Tensor q, k, v, g, beta, initial_state, cu_seqlens, kept, scratch;
   Params params;
 
-  Inputs(const CudaScope& cuda, const Call& call, bool backward)
+  Inputs(const CudaScope& cuda, const Call& call, const Tensor& kept_bytes, bool backward)
       : q(with_aligned_heads(call.q)),
         k(with_aligned_heads(call.k)),
         v(with_aligned_heads(call.v)),
@@ -37,6 +37,7 @@ struct Inputs {
         beta(call.beta.contiguous()),
         initial_state(aligned_or_undefined(call.initial_state)),
         cu_seqlens(contiguous_or_undefined(call.cu_seqlens)),
+        kept(aligned_or_undefined(kept_bytes)),
         params{.gpu = cuda.gpu(),
                .dtype = dtype_of(q),
                .sizes = sizes_of(call),
@@ -48,8 +49,11 @@ struct Inputs {
                .g = any_floats(g),
                .beta = any_floats(beta),
                .initial_state = floats_or_null(initial_state)} {
-    std::tie(params.plan, scratch) = plan_in_workspace(
-        q, [&](Arena& arena) { return make_plan(params.sizes, backward, params.gpu.multiprocessors, arena); });
+    void* const prepared = kept.numel() >= kPreparedBytes ? kept.data_ptr() : nullptr;
+    std::tie(params.plan, scratch) = plan_in_workspace(q, [&](Arena& arena) {
+      return make_plan(params.sizes, backward, params.gpu.multiprocessors, arena, prepared);
+    });
+    TORCH_INTERNAL_ASSERT(!prepared || kept.numel() == kPreparedBytes * params.plan.chunking.chunks * v.size(2));
   }
 
   // `results` are those with a row for each token.
@@ -88,13 +92,14 @@ Results cuda_forward(const Call& call) {
   const Backend backend = route(call.problem(), cuda.gpu().capability, call.backend);
   if (backend == Backend::kAten || call.v.numel() == 0) return aten_forward(call);
 
-  const auto [out, final_state] = call.allocate();
-  const Inputs inputs(cuda, call, false);
+  const auto [out, final_state, kept] = call.allocate();
+  const Inputs inputs(cuda, call, kept, false);
   const Params& params = inputs.params;
+  if (call.keeps_chunks && !params.plan.is_kept) kept.zero_();
   inputs.make_tables(cuda, {out});
   cuda.launch(params.plan.is_recurrent ? launch_recurrent : Chunked::of(backend, params.sizes).forward,
               {params, head_tensor(out), floats_or_null(final_state)});
-  return {out, final_state};
+  return {out, final_state, kept};
 }
 
 Gradients cuda_backward(const BackwardCall& backward) {
@@ -105,7 +110,7 @@ Gradients cuda_backward(const BackwardCall& backward) {
 
   const Gradients gradients = backward.allocate();
   const auto& [grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state] = gradients;
-  const Inputs inputs(cuda, call, true);
+  const Inputs inputs(cuda, call, backward.kept, true);
   const Tensor grad_out = with_aligned_heads(backward.grad_out);
   const Tensor grad_final_state = contiguous_or_undefined(backward.grad_final_state);
   inputs.make_tables(cuda, {grad_q, grad_k, grad_v, grad_g, grad_beta});

@@ -4,14 +4,15 @@
 #include <cmath>
 #include <tuple>
 
+#include "kernels/gated_delta_rule/plan.h"
 #include "ops/common/checks.h"
 #include "ops/common/dispatch.h"
 #include "ops/common/routing.h"
 
 namespace torchweld::gated_delta_rule {
 
-// out and the final state, which has no elements unless it was asked for.
-using Results = std::tuple<Tensor, Tensor>;
+// out; the final state, which has no elements unless it was asked for; and the bytes that backward takes over.
+using Results = std::tuple<Tensor, Tensor, Tensor>;
 // Of q, k, v, g, beta and the initial state.
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
@@ -26,11 +27,21 @@ struct Call {
   std::optional<double> given_scale;
   bool output_final_state;
   bool qk_l2norm;
+  bool keeps_chunks;  // whether forward leaves the kernels' prepared chunks to backward
   std::string_view backend;
 
   double scale() const { return given_scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3)))); }
   c10::SymInt sequences() const { return is_given(cu_seqlens) ? cu_seqlens->sym_size(0) - 1 : v.sym_size(0); }
   c10::SymDimVector state_shape() const { return {sequences(), v.sym_size(2), q.sym_size(3), v.sym_size(3)}; }
+
+  // Nothing branches on a size, and a traced one that might be 0 or 1 would cost a recompilation.
+  c10::SymInt kept_bytes() const {
+    if (!keeps_chunks) return 0;
+    const c10::SymInt tokens = v.sym_size(0) * v.sym_size(1), cuts = (sequences() - v.sym_size(0)).max(0);
+    const c10::SymInt chunks = (v.sym_size(0) * ceil_div(v.sym_size(1), kChunk) + cuts).min(tokens);
+    const c10::SymInt is_chunked = (tokens - sequences() * planning::kMostRecurrentTokens).max(0).min(1);
+    return (is_chunked * chunks * v.sym_size(2) * kPreparedBytes).max(2);
+  }
 
   Checks check() const {
     const Checks checks("gated_delta_rule", "q", q);
@@ -65,18 +76,21 @@ struct Call {
   Results allocate() const {
     return {at::empty_symint(v.sym_sizes(), v.options()),
             at::empty_symint(output_final_state ? state_shape() : c10::SymDimVector{c10::SymInt(0)},
-                             q.options().dtype(wide_dtype(q)))};
+                             q.options().dtype(wide_dtype(q))),
+            at::empty_symint({kept_bytes()}, q.options().dtype(at::kByte))};
   }
 };
 
 struct BackwardCall {
   const Tensor& grad_out;
   const OptionalTensor& grad_final_state;
+  const Tensor& kept;
   Call forward;
 
   void check() const {
     const Checks checks = forward.check();
     checks.matches("grad_out", grad_out, forward.v.scalar_type(), forward.v.sym_sizes());
+    checks.matches("kept", kept, at::kByte, {forward.kept_bytes()});
     if (is_given(grad_final_state)) {
       checks.matches("grad_final_state", *grad_final_state, wide_dtype(forward.q), forward.state_shape());
     }
@@ -90,8 +104,8 @@ struct BackwardCall {
 
 using Forward =
     Signature<Call, Results, const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-              const OptionalTensor&, const OptionalTensor&, std::optional<double>, bool, bool, std::string_view>;
-using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&>;
+              const OptionalTensor&, const OptionalTensor&, std::optional<double>, bool, bool, bool, std::string_view>;
+using Backward = Forward::Backward<BackwardCall, Gradients, const Tensor&, const OptionalTensor&, const Tensor&>;
 
 Results aten_forward(const Call& call);
 Gradients aten_backward(const BackwardCall& call);

@@ -100,6 +100,12 @@ __device__ __forceinline__ void load_object(Object& shared, const Object& global
 }
 
 template <class Object>
+__device__ __forceinline__ void prefetch_object(const Object& global) {
+  static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(&global), "n"(sizeof(Object)));
+}
+
+template <class Object>
 __device__ __forceinline__ void store_object(Object& global, const Object& shared) {
   static_assert(sizeof(Object) % 16 == 0 && alignof(Object) % 16 == 0);
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(&global),

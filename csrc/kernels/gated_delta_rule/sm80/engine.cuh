@@ -158,6 +158,9 @@ __device__ __forceinline__ void load_object(Object& shared, const Object& global
 }
 
 template <class Object>
+__device__ __forceinline__ void prefetch_object(const Object& /*global*/) {}
+
+template <class Object>
 __device__ __forceinline__ void store_object(Object& global, const Object& shared) {
 #pragma unroll 1
   for (uint32_t piece = copying_thread(); piece < sizeof(Object) / 16; piece += blockDim.x)
