@@ -1,6 +1,6 @@
 // The memory-bound kernels round attention's backward. In the first two, 256 threads take 64 queries of one head.
 //
-// prepare_rows   finds each query's delta and lse, and clears the sums of q's gradient
+// prepare_rows   finds each query's delta and lse, and clears the sums of q's gradient unless the main kernel does
 // round_grad_q   scales those sums, or adds up the shares, and writes the result in 16 bits
 // sum_lanes      adds up the lanes' gradients of k or v, 16 bytes a thread
 #include <array>
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kThreads) prepare_rows(const __grid_constant__
     if (exists && params.deltas) params.deltas[index] = delta;
   }
   if (plan.turns && threadIdx.x < kMostGradQParts) plan.turns[kMostGradQParts * int64_t{blockIdx.x} + threadIdx.x] = 0;
-  if (plan.stores_shares(params.geometry.band, sequence)) return;
+  if (plan.clearing && threadIdx.x == 0) plan.clearing[blockIdx.x] = kUntouched;
+  if (plan.clearing || plan.stores_shares(params.geometry.band, sequence)) return;
   const int vectors = kBackwardRows * plan.padded_key_dim / 4;
   float4* sums =
       reinterpret_cast<float4*>(plan.grad_q_sums) + int64_t{record_of_sums(params, work, blockIdx.x)} * vectors;
@@ -118,6 +119,8 @@ __global__ void __launch_bounds__(kThreads) round_grad_q(const __grid_constant__
     gradient = read_transposed<kColumns>(params.plan, block);
   } else if (has_shares) {
     gradient = sum_shares<T, kColumns>(params, work, block);
+  } else if (params.plan.clearing && params.plan.clearing[block] == kUntouched) {
+    gradient = {};
   } else {
     const auto& sums =
         part_sums<kColumns>(params.plan, record_of_sums(params, work, block), threadIdx.x / kHalfThreads);

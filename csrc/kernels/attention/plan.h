@@ -58,14 +58,14 @@ constexpr int kMostGradQParts = 4;  // of a tile's columns, each added by its ow
 // What a plan must know of the backward kernel that will follow it.
 struct BackwardKernel {
   int tile_keys, most_blocks;
-  bool can_store_shares;
+  bool can_store_shares, clears_sums;
 };
 
 inline BackwardKernel backward_kernel(const Sizes& sizes, bool is_sm90, int multiprocessors) {
   const int key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim;
-  if (!is_sm90) return {backward_keys_sm80(key_dim), multiprocessors, false};
-  if (works_in_pairs(key_dim)) return {kBackwardKeysSm90, multiprocessors / 2, false};
-  return {kBackwardKeysSm90, multiprocessors, true};
+  if (!is_sm90) return {backward_keys_sm80(key_dim), multiprocessors, false, false};
+  if (works_in_pairs(key_dim)) return {kBackwardKeysSm90, multiprocessors / 2, false, false};
+  return {kBackwardKeysSm90, multiprocessors, true, true};
 }
 
 // The row tiles that see a tile of keys.
@@ -101,6 +101,9 @@ struct alignas(16) RowTerms {
   float delta[kBackwardRows];
 };
 
+// How far a tile's sums are from taking additions.
+enum Clearing : int { kUntouched, kClaimed, kCleared };
+
 struct ForwardPlan {
   Schedule schedule;  // a lane is a bundle of heads and a split
   int bundle;         // query heads that share a tile and its keys: row r is head r % bundle of token r / bundle
@@ -119,6 +122,7 @@ struct BackwardPlan {
   RowTerms* row_terms;
   float* grad_q_sums;  // kBackwardRows x padded_key_dim, in the order of the registers that add to them; or the shares
   int* turns;          // if deterministic: for each part of the columns, the key tile that may add next
+  Clearing* clearing;  // null if the sums are cleared before the main kernel
 
   TORCHWELD_HOST_DEVICE bool stores_shares(const Band& band, const Sequence& sequence) const {
     return shares == Shares::kAlways || (shares == Shares::kWhereTheyFit && shares_fit(band, sequence));
@@ -271,6 +275,7 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
   planning::narrow(plan.shares == Shares::kNever ? sums : 2 * sums);
   plan.grad_q_sums = arena.take<float>(sums * kBackwardRows * plan.padded_key_dim);
   plan.turns = chained ? arena.take<int>(kMostGradQParts * row_tiles) : nullptr;
+  plan.clearing = kernel.clears_sums && plan.shares != Shares::kAlways ? arena.take<Clearing>(row_tiles) : nullptr;
   return plan;
 }
 

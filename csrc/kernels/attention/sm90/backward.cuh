@@ -2,7 +2,8 @@
 //
 // Tiling:  persistent blocks keep 128 keys and stream tiles of 64 queries. Scores are transposed, so that P and dS feed
 //          dV and dK from registers.
-// Roles:   one thread loads. Two warpgroups own 64 keys each, with their dK and dV; backward_block.cuh covers dQ.
+// Roles:   one warp draws work, and one thread loads. Two warpgroups own 64 keys each, with their dK and dV;
+//          backward_block.cuh covers dQ.
 // Memory:  at 192/128, K 48 + V 32 + Q 2 x 24 + dO 2 x 16 + dS 2 x 16 + dQ 32 KB.
 #pragma once
 

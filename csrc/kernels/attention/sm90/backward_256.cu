@@ -3,7 +3,7 @@
 //
 // Tiling:  a persistent pair keeps 128 keys, 64 a block, and streams tiles of 64 queries. The blocks trade dS, and each
 //          makes half the features of dQ for all 128 keys. That product is transposed, with K held in registers.
-// Roles:   in each block one thread loads, one warpgroup makes P and dV, and the other dS and dK.
+// Roles:   in each block one warp draws work, one thread loads, one warpgroup makes P and dV, and the other dS and dK.
 // Memory:  K 32 + V 32 + Q 2 x 32 + dO 2 x 32 + dS 2 x 16 KB. P passes through the place that its dS will take.
 #include "kernels/attention/sm90/backward_block.cuh"
 

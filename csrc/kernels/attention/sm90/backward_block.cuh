@@ -3,6 +3,7 @@
 // dS passes through shared memory to make dQ one step late, so that the warpgroups never wait for each other and one's
 // products cover the other's exponentials. Each warpgroup makes a part of the columns of dQ. It stages what shared
 // memory has room for, which a warp of its own adds to the float32 sums by TMA, and adds the rest from registers.
+// The warp that draws the work clears those sums just before their first use, while there is bandwidth to spare.
 #pragma once
 
 #include "kernels/attention/key_rows.cuh"
@@ -41,6 +42,7 @@ class BackwardBlock {
     Ring<1> k_ring, v_ring, add_rings[kConsumers];
     Ring<kStages> q_ring, grad_out_ring;
     Ring<kScoreStages> score_ring;
+    Ring<2> cleared_ring;                 // a turn for each batch of steps
     Barrier weights_ready[kScoreStages];  // these two are the wide kernel's
     Mailbox mailbox;
     WorkQueue<Item> queue;
@@ -65,7 +67,8 @@ class BackwardBlock {
       for (Barrier& barrier : shared_.weights_ready) barrier.init(kWarpgroupThreads);
       shared_.mailbox.init();
       for (Ring<1>& ring : shared_.add_rings) ring.init(kWarpgroupWarps, 1);
-      shared_.queue.ring.init(kConsumerWarps + (has_adders() ? kConsumers : 0));
+      shared_.cleared_ring.init(kConsumers, 1);
+      shared_.queue.init(kConsumerWarps + (has_adders() ? kConsumers : 0));
     }
     publish_barriers();
     if constexpr (kWide) sync_pair();
@@ -80,7 +83,7 @@ class BackwardBlock {
     const int warp = uniform(warp_in_warpgroup());
     if (warp < kConsumers && has_adders()) {
       shared_.queue.follow([&](const Item& item) { add_staged(item, warp); });
-    } else if (warp == kConsumers && elect_one()) {
+    } else if (warp == kLeadingWarp) {
       const auto describe = [&](Item& item, const Work& work) {
         static_cast<BackwardItem&>(item) = {params_, work, kBackwardKeysSm90};
         if constexpr (kWide) {
@@ -101,8 +104,11 @@ class BackwardBlock {
         const auto for_item = [&] { return params_.plan.schedule.draw(turn == 0, blockIdx.x / kBlocks); };
         return kWide ? shared_.mailbox.share(turn, for_item) : for_item();
       };
-      shared_.queue.lead(params_.geometry, params_.plan.schedule, draw, describe,
-                         [&](const Item& item) { load(maps, item); });
+      shared_.queue.lead(params_.geometry, params_.plan.schedule, draw, describe, [&](const Item& item) {
+        if (!kWide && !item.stores_shares) clear_sums(item);
+      });
+    } else if (warp == kConsumers && elect_one()) {
+      shared_.queue.template follow<true>([&](const Item& item) { load(maps, item); });
     }
     if constexpr (kWide) sync_pair();
   }
@@ -184,18 +190,63 @@ class BackwardBlock {
     shared_.add_rings[warpgroup_].release(add_turn_++, has_adders());
   }
 
+  // A batch of steps shares the latency of an atomic and a fence. The first is short, since it is waited for.
+  __device__ __forceinline__ static int end_of_batch(int first) { return first + (first == 0 ? 2 : 4); }
+
+  // The first block to claim a tile's sums clears them. It waits for nothing meanwhile, so the others' wait ends.
+  __device__ __forceinline__ void clear_sums(const Item& item) {
+    const int members = params_.plan.members;
+#pragma unroll 1
+    for (int first = 0; first < item.row_tiles.size() * members; first = end_of_batch(first)) {
+      const int index = first + lane_index();
+      const BackwardStep step{item.row_tiles.end - 1 - index / members, index % members};
+      const bool exists = index < end_of_batch(first) && step.row_tile >= item.row_tiles.begin;
+      const uint32_t target = step.record(params_.sizes, item.first_target);
+      int* const state = reinterpret_cast<int*>(params_.plan.clearing) + step.record(params_.sizes, item.first_record);
+      int seen = kCleared;
+      if (exists) {
+        asm volatile("atom.acquire.gpu.global.cas.b32 %0, [%1], %2, %3;"
+                     : "=r"(seen)
+                     : "l"(state), "n"(int{kUntouched}), "n"(int{kClaimed})
+                     : "memory");
+      }
+#pragma unroll 1
+      for (uint32_t claimed = __ballot_sync(kWholeWarp, seen == kUntouched); claimed; claimed &= claimed - 1) {
+        auto& sums =
+            part_sums<kParts * kGradQColumns, 1>(params_.plan, __shfl_sync(kWholeWarp, target, __ffs(claimed) - 1), 0);
+#pragma unroll 4
+        for (int vector = lane_index(); vector < sizeof(sums) / sizeof(float4); vector += kWarpSize)
+          __stcg(reinterpret_cast<float4*>(&sums) + vector, float4{});
+      }
+      __syncwarp();
+      if (seen == kUntouched) {
+        asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(state), "n"(int{kCleared}) : "memory");
+      }
+      __syncwarp();
+      while (seen == kClaimed) asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(state) : "memory");
+      asm volatile("fence.proxy.async.global;" ::: "memory");
+      shared_.cleared_ring.acquire(turn_++).arrive();
+    }
+  }
+
   // Opens each step's additions to its warpgroup, in turn if the order is fixed, and sends what was staged.
   __device__ __forceinline__ void add_staged(const Item& item, int warpgroup) {
     if (item.stores_shares) return;
     Ring<1>& ring = shared_.add_rings[warpgroup];
     const bool is_leader = elect_one();
     int* unannounced = nullptr;
+    int index = 0, cleared = 0;
 #pragma unroll 1
     for (BackwardStep step{item.row_tiles.end - 1}; step.row_tile >= item.row_tiles.begin;
          step.advance(params_.plan.members)) {
       const uint32_t record = step.record(params_.sizes, item.first_record);
       int* next_to_add =
           params_.plan.turns ? params_.plan.turns + kMostGradQParts * record + part_of(warpgroup) : nullptr;
+      if (!kWide && index++ == cleared) {
+        cleared = end_of_batch(cleared);
+        shared_.cleared_ring.wait(turn_);
+        shared_.cleared_ring.release(turn_++);
+      }
       if (next_to_add) item.await_turn(next_to_add, step.row_tile);
       ring.filled[0].arrive();
       ring.drained[0].wait(add_turn_++);
@@ -235,7 +286,9 @@ class BackwardBlock {
 
   // K and V are the last buffers that the previous item frees, so they wait in L2 while the first queries load.
   __device__ __forceinline__ void load(const Maps& maps, const Item& item) {
-    if (item.row_tiles.size() == 0) return;
+    int steps_left = item.row_tiles.size() * params_.plan.members;
+    shared_.queue.ask_for_next(steps_left <= 1);
+    if (steps_left == 0) return;
     const TokenSpan keys = item.work.sequence.keys();
     SpanView(maps.k.main, keys).prefetch(item.first_key, item.key_head, params_.sizes.main_dim, kKeySlab);
     SpanView(maps.v, keys).prefetch(item.first_key, item.key_head, params_.sizes.value_dim);
@@ -248,7 +301,10 @@ class BackwardBlock {
     SplitView(maps.k, item.work.sequence.keys())
         .load(params_.sizes, shared_.k, item.first_key, item.key_head, 0, k_filled);
 #pragma unroll 1
-    while (step.row_tile >= item.row_tiles.begin) load_queries(item, step);
+    while (--steps_left > 0) {
+      shared_.queue.ask_for_next(steps_left == 1);
+      load_queries(item, step);
+    }
   }
 };
 

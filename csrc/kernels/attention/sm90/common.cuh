@@ -12,6 +12,7 @@ using namespace sm90;
 constexpr int kConsumers = 2;  // warpgroups
 constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+constexpr int kLeadingWarp = kWarpgroupWarps - 1;  // of the other warpgroup
 
 struct SplitMap {
   HeadMap main, rope;
@@ -49,42 +50,55 @@ class SplitView {
   SpanView main_, rope_;
 };
 
-// One thread draws items from the schedule; other warps follow it. An `Item` starts with its Work.
+// One warp draws items from the schedule, and the others follow it. An `Item` starts with its Work.
+//
+// Finding an item takes microseconds, so the loading thread asks for the next at its last step. Drawn any earlier, an
+// item might not go to the block that is really free first.
 template <class Item>
 struct WorkQueue {
   Item items[2];
   Ring<2> ring;
+  Barrier asked;
 
-  // Calls `describe(item, work)` to fill each item, and `load(item)` once it is published. The next item is drawn only
-  // then, by `draw(turn)`: as late as possible, so that it goes to the block that is really free first.
-  template <class Draw, class Describe, class Load>
+  // The loading thread follows too.
+  __device__ __forceinline__ void init(int following_warps) {
+    ring.init(following_warps, 0, 1);
+    asked.init(1);
+  }
+
+  // One lane calls `draw(turn)`, and `describe(item, work)` to fill the item. Then all call `prepare(item)`.
+  template <class Draw, class Describe, class Prepare>
   __device__ __forceinline__ void lead(const Geometry& geometry, const Schedule& schedule, const Draw& draw,
-                                       const Describe& describe, const Load& load) {
-    for (uint32_t turn = 0;; ++turn) {
-      const Work work = schedule.at(geometry, draw(turn));
-      Barrier& published = ring.acquire(turn);
+                                       const Describe& describe, const Prepare& prepare) {
+    for (uint32_t turn = 0;; asked.wait(turn++)) {
       Item& item = items[ring.stage(turn)];
-      if (work.entry < 0) {
+      __syncwarp();
+      if (elect_one()) {
+        const Work work = schedule.at(geometry, draw(turn));
+        Barrier& published = ring.acquire(turn);
         item.work.entry = -1;
+        if (work.entry >= 0) describe(item, work);
         published.arrive();
-        return;
       }
-      describe(item, work);
-      published.arrive();
-      load(item);
+      __syncwarp();
+      if (item.work.entry < 0) return;
+      prepare(item);
     }
   }
 
-  // The item stays valid while `use(item)` runs. The whole warp must call.
-  template <class Use>
+  // The item stays valid while `use(item)` runs. The whole warp must call, or else the loading thread `kAlone`.
+  template <bool kAlone = false, class Use>
   __device__ __forceinline__ void follow(const Use& use) {
     for (uint32_t turn = 0;; ++turn) {
       const Item& item = items[ring.wait(turn)];
-      if (uniform(item.work.entry) < 0) return;
+      if ((kAlone ? item.work.entry : uniform(item.work.entry)) < 0) return;
       use(item);
       ring.release(turn);
     }
   }
+
+  // For the loading thread, once for each item.
+  __device__ __forceinline__ void ask_for_next(bool condition = true) { asked.arrive(condition); }
 };
 
 // Heads of 72 to 96 have plain kernels of their own, which keep the tiles of 128 and skip the empty columns.

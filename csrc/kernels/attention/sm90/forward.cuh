@@ -1,9 +1,9 @@
 // Attention forward on Hopper.
 //
 // Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at 256 in 16 bits).
-// Roles:   one thread draws work and loads. Two warpgroups own 64 rows each; each computes its softmax while the tensor
-//          cores run the other's two products and, where those are short, its own last one. In FP8, two more warps
-//          transpose V.
+// Roles:   one warp draws work, and one thread loads. Two warpgroups own 64 rows each; each computes its softmax while
+//          the tensor cores run the other's two products and, where those are short, its own last one. In FP8, two more
+//          warps transpose V.
 // Memory:  Q, and two stages each of K and V, or three of narrow heads: 48 + 96 + 64 KB at 192/128. Results leave
 //          straight from registers, so the next item's loads overlap them. FP8 has the transposed V and spilled sums
 //          too.
@@ -52,7 +52,7 @@ class Forward {
       shared_.k_ring.init(kConsumerWarps);
       shared_.v_ring.init(kFloat8 ? kTransposingWarps : kConsumerWarps);
       shared_.transposed_ring.init(kConsumerWarps, kTransposingWarps);
-      shared_.queue.ring.init(kConsumerWarps + kFloat8 * kTransposingWarps);
+      shared_.queue.init(kConsumerWarps + kFloat8 * kTransposingWarps);
     }
     publish_barriers();
 
@@ -63,12 +63,14 @@ class Forward {
         if (warp > 0 && warp <= kTransposingWarps)
           return shared_.queue.follow([&](const Item& item) { transpose(item, warp - 1); });
       }
-      if (warp == 0 && elect_one()) {
+      if (warp == kLeadingWarp) {
         shared_.queue.lead(
             params_.geometry, params_.plan.schedule,
             [&](uint32_t turn) { return params_.plan.schedule.draw(turn == 0); },
             [&](Item& item, const Work& work) { item = {work, {params_.geometry.band, params_.plan, work, kKeys}}; },
-            [&](const Item& item) { load(maps, item); });
+            [](const Item&) {});
+      } else if (warp == 0 && elect_one()) {
+        shared_.queue.template follow<true>([&](const Item& item) { load(maps, item); });
       }
     } else {
       grow_registers<(504 - kProducerRegisters) / kConsumers>();
@@ -80,13 +82,14 @@ class Forward {
  private:
   __device__ __forceinline__ void load(const Maps& maps, const Item& item) {
     const int steps = item.extent.steps, head = item.extent.first_head, key_head = head / params_.sizes.group();
-    if (steps == 0) return;
+    if (steps == 0) return shared_.queue.ask_for_next();
     const SplitView k(maps.k, item.work.sequence.keys());
     const SpanView v(maps.v, item.work.sequence.keys());
     // Keys run one tile ahead of values, as they are used.
 #pragma unroll 1
     for (int step = 0, key = item.extent.first_key; step <= steps; ++step, key += kKeys) {
       const uint32_t turn = key_turn_ + step;
+      shared_.queue.ask_for_next(step == steps - 1);
       if (step < steps) {
         Barrier& filled = shared_.k_ring.acquire(turn).expecting(sizeof(shared_.k[0]));
         k.load<kNumbers>(params_.sizes, shared_.k[shared_.k_ring.stage(turn)], key, key_head, 0, filled);
