@@ -16,6 +16,16 @@ __device__ __forceinline__ void arrive_at_cluster_relaxed() {
 #endif
 }
 
+// Publishes only this thread's writes to its own block's shared memory, and so need not wait for those to global.
+__device__ __forceinline__ void arrive_at_cluster_with_shared() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  arrive_at_cluster_relaxed();
+#else
+  arrive_at_cluster();
+#endif
+}
+
 __device__ __forceinline__ void wait_for_cluster() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait;" ::: "memory");

@@ -136,6 +136,21 @@ __device__ __forceinline__ Pair<double> group_means(const Params& params, const 
   return {sums.first * params.share_of_element, sums.second * params.share_of_element};
 }
 
+// For one warp, a while before the whole block has to wait for them.
+template <class Pass>
+__device__ __forceinline__ void prefetch_descriptions(const Params& params, uint32_t block) {
+  const Tile tile(params.sizes, params.plan, block);
+#pragma unroll 1
+  for (int channel = tile.channels.begin + lane_index(); channel < tile.channels.end; channel += kWarpSize) {
+    for (const AnyFloats* tensor : {&params.weight, &params.bias}) {
+      if (tensor->data)
+        prefetch(static_cast<const char*>(tensor->data) +
+                 int64_t{channel} * (tensor->dtype == Dtype::kFloat32 ? 4 : 2));
+    }
+    Pass::prefetch_description(params, tile.sample, channel, tile.pixels);
+  }
+}
+
 template <class Pass, Layout kLayout>
 __global__ void __maxnreg__(96) fused_tiles(const __grid_constant__ Params params, uint32_t tiles) {
   using Worker = TileWorker<Pass, kLayout, true>;
@@ -151,8 +166,9 @@ __global__ void __maxnreg__(96) fused_tiles(const __grid_constant__ Params param
     const Tile& tile = worker.tile;
     const SharedArrays& shared = worker.shared;
     const bool is_last = following >= tiles;
+    if (!is_last && threadIdx.x >= blockDim.x - kWarpSize) prefetch_descriptions<Pass>(params, following);
     worker.sum([&](int channel, const Pair<double>& sums) { shared.tile_sums[channel] = sums; });
-    if (splits > 1) arrive_at_cluster();
+    if (splits > 1) arrive_at_cluster_with_shared();
     Worker next(params, min(following, tiles - 1), set);
     if (is_last) {
       next.column.drop();

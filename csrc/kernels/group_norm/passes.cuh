@@ -2,6 +2,8 @@
 // elements; kernels.cuh supplies the loops.
 #pragma once
 
+#include <array>
+
 #include "kernels/common/activation.cuh"
 #include "kernels/common/vector.cuh"
 #include "kernels/group_norm/params.h"
@@ -48,6 +50,10 @@ __device__ __forceinline__ int64_t offset_of(const Sizes& sizes, int64_t sample,
                              : (sample * sizes.channels + channel) * sizes.pixels + pixel;
 }
 
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 template <class Number>
 __device__ __forceinline__ Pair<Number>* scratch(const Params& params, int64_t byte_offset) {
   return reinterpret_cast<Pair<Number>*>(static_cast<char*>(params.workspace) + byte_offset);
@@ -63,17 +69,29 @@ struct ForwardPass {
   using JoiningPass = SummingPass;
   static constexpr int kInputs = 1;
 
-  // `pixels` are those that the block takes.
-  __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel, Range pixels) {
+  // The group's first element, and three of the channel's among the `pixels` that the block takes.
+  __device__ __forceinline__ static std::array<const T*, 4> probes(const Params& params, int64_t sample, int channel,
+                                                                   Range pixels) {
     const auto element = [&](int in_channel, int pixel) {
-      return static_cast<float>(
-          static_cast<const T*>(params.input)[offset_of(params.sizes, sample, in_channel, pixel)]);
+      return static_cast<const T*>(params.input) + offset_of(params.sizes, sample, in_channel, pixel);
     };
     const auto probe = [&](int sevenths) { return element(channel, pixels.begin + pixels.size() / 7 * sevenths); };
-    const float a = probe(1), b = probe(3), c = probe(5);
+    return {element(params.plan.by_group_channels.quotient(channel) * params.sizes.group_channels(), 0), probe(1),
+            probe(3), probe(5)};
+  }
+
+  __device__ __forceinline__ static void prefetch_description(const Params& params, int64_t sample, int channel,
+                                                              Range pixels) {
+    for (const T* element : probes(params, sample, channel, pixels)) prefetch(element);
+  }
+
+  __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel, Range pixels) {
+    const auto elements = probes(params, sample, channel, pixels);
+    const auto value = [&](int index) { return static_cast<float>(*elements[index]); };
+    const float origin = value(0), a = value(1), b = value(2), c = value(3);
     return {.weight = load_or(params.weight, channel, 1),
             .bias = load_or(params.bias, channel, 0),
-            .origin = element(params.plan.by_group_channels.quotient(channel) * params.sizes.group_channels(), 0),
+            .origin = origin,
             .typical = fmaxf(fminf(a, b), fminf(fmaxf(a, b), c))};
   }
 
@@ -124,6 +142,11 @@ struct BackwardPass {
   using SummingPass = BackwardPass;
   using JoiningPass = BackwardPass<float, Activation::kNone>;
   static constexpr int kInputs = 2;
+
+  __device__ __forceinline__ static void prefetch_description(const Params& params, int64_t sample, int channel,
+                                                              Range /*pixels*/) {
+    prefetch(&statistics_of(params, sample, params.plan.by_group_channels.quotient(channel)));
+  }
 
   __device__ __forceinline__ static Channel describe(const Params& params, int64_t sample, int channel,
                                                      Range /*pixels*/) {
