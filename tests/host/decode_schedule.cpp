@@ -19,8 +19,9 @@ int check_schedule(const std::vector<int>& lengths, int workers) {
     tiles += tiles_of(length);
     most_tiles = std::max(most_tiles, tiles_of(length));
   }
-  const Line line = Line::of(requests, tiles, most_tiles, workers);
-  check(line.share <= ceil_div(tiles + requests * kRequestCost, workers) + kSplitCost, "runs are balanced");
+  const int split_cost = 4 << requests % 2;
+  const Line line = Line::of(requests, tiles, most_tiles, workers, split_cost);
+  check(line.share <= ceil_div(tiles + requests * kRequestCost, workers) + split_cost, "runs are balanced");
 
   std::vector<int> next_tile(requests), last_worker(requests), slot_uses(2 * workers);
   int partials = 0;

@@ -24,8 +24,9 @@ class Block {
       tiles += tiles_of(length);
       most_tiles = max(most_tiles, tiles_of(length));
     }
-    const Line line = Line::of(params_.batch, __reduce_add_sync(kWholeWarp, tiles),
-                               __reduce_max_sync(kWholeWarp, most_tiles), params_.plan.workers);
+    const Line line =
+        Line::of(params_.batch, __reduce_add_sync(kWholeWarp, tiles), __reduce_max_sync(kWholeWarp, most_tiles),
+                 params_.plan.workers, params_.plan.split_cost);
 
     const int begin = worker() * line.share;
     int request = 0, position = 0;
@@ -72,15 +73,21 @@ class Block {
 
   // Gives -1 for a bad entry.
   __device__ __forceinline__ int page_in(const uint2& entry) const {
-    if (entry.x < params_.pages && entry.y == 0) return entry.x;
+    if (is_page(entry)) return entry.x;
     if (first_row() == 0) met_bad_page() = true;
     return -1;
   }
 
   // These give null for a row that does not exist. `row` counts within the block.
   __device__ __forceinline__ const uint4* cached_row(const Piece& piece, int token, const uint2& entry) const {
-    const int page = token < piece.length ? page_in(entry) : -1;
-    return page < 0 ? nullptr : piece_at(params_.cache, page, params_.place_in_page(token), 0);
+    const bool exists = token < piece.length;
+    if (exists && !is_page(entry)) [[unlikely]]
+      page_in(entry);
+    const HeadTensor& cache = params_.cache;
+    const uint64_t offset = uint64_t{entry.x} * cache.batch_stride +
+                            uint64_t{static_cast<uint32_t>(params_.place_in_page(token))} * cache.token_stride;
+    const uint4* row = pinned(reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(cache.data) + offset));
+    return exists && is_page(entry) ? row : nullptr;
   }
 
   __device__ __forceinline__ const uint4* query_row(const Piece& piece, int row) const {
@@ -131,6 +138,8 @@ class Block {
     const char* line = static_cast<const char*>(params_.block_table.data) + (offset < bytes ? offset : 0);
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
   }
+
+  __device__ __forceinline__ bool is_page(const uint2& entry) const { return entry.x < params_.pages && entry.y == 0; }
 
   __device__ __forceinline__ int length_of(int request) const {
     const int64_t length = load(params_.cache_seqlens, request);

@@ -14,7 +14,7 @@ constexpr int kMostWorkers = 192;
 
 // A row is one head of one query. A worker is a block for each tile of rows.
 struct Plan {
-  int tile_rows, row_tiles, workers;
+  int tile_rows, row_tiles, workers, split_cost;
   Divisor by_page_size, by_row_vectors;  // a row of results has value_dim / 8 vectors
   bool* met_bad_page;                    // for each worker
   void* partial_out;                     // [slots, rows, value_dim], in 16 bits
@@ -52,6 +52,7 @@ inline Plan make_plan(const Params& params, bool hopper, Arena& arena) {
   plan.tile_rows = hopper || rows > 32 ? 64 : rows > 16 ? 32 : 16;
   plan.row_tiles = ceil_div(rows, plan.tile_rows);
   plan.workers = std::clamp(params.gpu.multiprocessors / plan.row_tiles, 1, kMostWorkers);
+  plan.split_cost = !hopper && plan.tile_rows == 64 ? 4 : 8;  // such tiles take twice as long
   plan.met_bad_page = arena.take<bool>(plan.workers);
   plan.partial_out = arena.take<uint16_t>(int64_t{2} * plan.workers * rows * params.value_dim);
   plan.partial_lse = arena.take<float>(int64_t{2} * plan.workers * rows);

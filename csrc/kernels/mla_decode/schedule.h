@@ -8,8 +8,8 @@ namespace torchweld::mla_decode {
 
 constexpr int kTile = 64;  // tokens
 
-// In tiles: loading queries and writing results; the least that is worth a worker; merging split requests.
-constexpr int kRequestCost = 2, kShortestRun = 4, kSplitCost = 8;
+// In tiles: loading queries and writing results; the least that is worth a worker.
+constexpr int kRequestCost = 2, kShortestRun = 4;
 
 // An empty request has a tile too, with every key masked.
 TORCHWELD_HOST_DEVICE int tiles_of(int length) { return length == 0 ? 1 : ceil_div(length, kTile); }
@@ -18,10 +18,11 @@ struct Line {
   int share;          // of each worker
   int uniform_tiles;  // if not 0, each request counts as this many, so that none is split
 
-  TORCHWELD_HOST_DEVICE static Line of(int requests, int tiles, int most_tiles, int workers) {
+  // `split_cost` is that of merging split requests, in tiles.
+  TORCHWELD_HOST_DEVICE static Line of(int requests, int tiles, int most_tiles, int workers, int split_cost) {
     const int even = ceil_div(tiles + requests * kRequestCost, workers);
     const long long whole = static_cast<long long>(ceil_div(requests, workers)) * (most_tiles + kRequestCost);
-    if (whole <= even + kSplitCost) return {static_cast<int>(whole), most_tiles};
+    if (whole <= even + split_cost) return {static_cast<int>(whole), most_tiles};
     return {even < kShortestRun ? kShortestRun : even, 0};
   }
 

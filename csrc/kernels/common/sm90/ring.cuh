@@ -21,9 +21,9 @@ struct Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until this thread's cp.async copies have landed. It counts as no arrival.
-  __device__ __forceinline__ void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  // Arrives once this thread's cp.async copies have landed. synccheck miscounts the form without .noinc.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives, and holds the phase open until copies have delivered `bytes`.

@@ -16,7 +16,7 @@ struct ManyRows {
   using Weights = Tile<kRows, kKeys, kKeys>;
 
   struct alignas(Stage) Shared {
-    float4 scores[kWarps][kTeam - 1][kKeys / 16][kWarpSize];
+    float2 scores[kWarps][kTeam - 1][kKeys / 8][kWarpSize];
     float factors[kRows];
     Run run;
   };
@@ -74,7 +74,7 @@ struct ManyRows {
   __device__ __forceinline__ static Accumulator<kKeys> own_scores(Shared& shared,
                                                                   const Fragment<T, kDepth> (&queries)[2],
                                                                   const Stage& stage) {
-    float4 own[kKeys / 16];
+    Accumulator<kKeys> scores{};
 #pragma unroll
     for (int part = 0; part < kKeys / 16; ++part) {
       Accumulator<16> partial[2] = {};
@@ -82,22 +82,21 @@ struct ManyRows {
       for (int step = 0; step < kDepth / 16; ++step)
         add_scores(queries, stage, 16 * part, step, [&](int index) { return partial[index].values; });
 #pragma unroll
-      for (int group = 0; group < kTeam; ++group) {
-        const auto at = [&](int slot) { return partial[group / 2](group % 2, slot); };
-        (group == 0 ? own[part] : shared.scores[warp_index() ^ group][group - 1][part][lane_index()]) = {at(0), at(1),
-                                                                                                         at(2), at(3)};
+      for (int slot = 0; slot < 4; ++slot) scores(0, 4 * part + slot) = partial[0](0, slot);
+#pragma unroll
+      for (int index = 2; index < 2 * kTeam; ++index) {
+        const int group = index / 2, pair = index % 2;
+        const auto at = [&](int slot) { return partial[group / 2](group % 2, 2 * pair + slot); };
+        shared.scores[warp_index() ^ group][group - 1][2 * part + pair][lane_index()] = {at(0), at(1)};
       }
     }
     __syncthreads();  // of all warps, since they read the features that the weights overwrite
-    Accumulator<kKeys> scores{};
 #pragma unroll
-    for (int part = 0; part < kKeys / 16; ++part) {
-#pragma unroll
-      for (int other = 0; other < kTeam - 1; ++other)
-        own[part] = plus(own[part], shared.scores[warp_index()][other][part][lane_index()]);
-      const float sums[] = {own[part].x, own[part].y, own[part].z, own[part].w};
-#pragma unroll
-      for (int slot = 0; slot < 4; ++slot) scores(0, 4 * part + slot) = sums[slot];
+    for (int index = 0; index < (kTeam - 1) * kKeys / 8; ++index) {
+      const int other = index / (kKeys / 8), pair = index % (kKeys / 8);
+      const float2 theirs = shared.scores[warp_index()][other][pair][lane_index()];
+      scores(0, 2 * pair) += theirs.x;
+      scores(0, 2 * pair + 1) += theirs.y;
     }
     return scores;
   }

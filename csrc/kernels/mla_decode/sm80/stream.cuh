@@ -129,14 +129,17 @@ class Stream {
   }
 
   __device__ __forceinline__ void start_copy(int token, int stage) {
+    const uint4* rows[kRowsOfThread];
+#pragma unroll
+    for (int index = 0; index < kRowsOfThread; ++index)
+      rows[index] = block_.cached_row(piece_, token + copied_row(index), entries_[index]);
+    look_up(token + kKeys);  // first, since the copies hold their registers for long
     if (token < end_) {
 #pragma unroll
       for (int index = 0; index < kRowsOfThread; ++index)
-        copy_row(params_, stages_[stage], copied_row(index),
-                 block_.cached_row(piece_, token + copied_row(index), entries_[index]));
+        copy_row(params_, stages_[stage], copied_row(index), rows[index]);
     }
     commit_copies();
-    look_up(token + kKeys);
   }
 
   const Params& params_;

@@ -118,8 +118,7 @@ class Decoder {
         const auto* source = reinterpret_cast<const uint4*>(__shfl_sync(kWholeWarp, found, row));
         copy_row(params_, shared_.slots[slot(part)], warp * kWarpRows + row, source, part * kWidth);
       }
-      // Arrives once this thread's copies have landed. synccheck miscounts the form without .noinc.
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address()) : "memory");
+      filled.arrive_after_copies();
     }
   }
 

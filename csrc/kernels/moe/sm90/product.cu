@@ -158,7 +158,7 @@ __device__ __forceinline__ void gather(const ProductParams& params, Shared& shar
         upper.copy(destination, params.left.data, params.left, column);
         lower.copy(destination + kWarpSize * Square::kRowBytes, params.left.data, params.left, column);
       }
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address()) : "memory");
+      filled.arrive_after_copies();
     }
   });
 }
