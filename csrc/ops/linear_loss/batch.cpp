@@ -42,18 +42,14 @@ Batch::Batch(const Call& call)
     teacher_hidden = as_matrix(*call.teacher_hidden);
     teacher_weight = for_blas(*call.teacher_weight);
   } else {
-    const Tensor unchecked = select(given).masked_fill(ignored, 0);
-    target = unchecked.clamp(0, classes() - 1).contiguous();
-    require_all(target == unchecked,
-                c10::str(call.op, ": each target must be in [0, ", classes(), ") or equal ignore_index"));
+    given_target_ = select(given);
+    target = given_target_.clamp(0, classes() - 1).contiguous();
   }
 
   inverse_temperature = at::full({tokens()}, 1 / call.temperature, call.wide());
   if (is_given(call.token_temperature)) {
-    const Tensor temperature = select(call.token_temperature->reshape({all_tokens})).masked_fill(ignored, 1);
-    require_all((temperature > 0).logical_and_(temperature.isfinite()),
-                c10::str(call.op, ": each counted token's temperature must be positive and finite"));
-    inverse_temperature.div_(temperature);
+    token_temperature_ = select(call.token_temperature->reshape({all_tokens})).masked_fill(ignored, 1);
+    inverse_temperature.div_(token_temperature_);
   }
 
   if (call.label_smoothing > 0) {
@@ -61,10 +57,24 @@ Batch::Batch(const Call& call)
     class_weight_sum = class_weight.sum();
   }
   if (call.reduction == "mean") {
-    z_divisor_ = class_divisor_ = ignored.logical_not().sum(wide_dtype(hidden)).clamp_min_(1);
+    z_divisor_ = class_divisor_ = given.defined() ? one_where_counted().sum().clamp_min_(1)
+                                                  : at::full({}, std::max<int64_t>(tokens(), 1), call.wide());
     if (is_given(call.class_weight)) class_divisor_ = weight_of_targets().sum().masked_fill_(ignored.all(), 1);
   }
 }
+
+void Batch::check_values() const {
+  if (target.defined()) {
+    require_all((target == given_target_).logical_or_(ignored),
+                c10::str(call.op, ": each target must be in [0, ", classes(), ") or equal ignore_index"));
+  }
+  if (token_temperature_.defined()) {
+    require_all((token_temperature_ > 0).logical_and_(token_temperature_.isfinite()),
+                c10::str(call.op, ": each counted token's temperature must be positive and finite"));
+  }
+}
+
+Tensor Batch::one_where_counted() const { return ignored.logical_not().to(call.wide()); }
 
 Tensor Batch::select(const Tensor& of_each_token) const {
   return positions_.defined() ? of_each_token.index_select(0, positions_) : of_each_token;
@@ -102,7 +112,9 @@ void Batch::write_results(const Tensor& statistics, const Tensor& out, const Ten
     term = term.add(call.reduction == "mean" ? z_term.mul_(class_divisor_ / z_divisor_) : z_term, call.z_loss);
   }
   if (call.reduction == "none") return write_each(out, term);
-  out.copy_(call.reduction == "mean" ? term.sum().div_(class_divisor_) : term.sum());
+  Tensor total = out;
+  at::sum_out(total, term, 0);
+  if (call.reduction == "mean") total.div_(class_divisor_);
 }
 
 Tensor Batch::upstream(const OptionalTensor& grad_out) const {
@@ -113,7 +125,7 @@ Tensor Batch::upstream(const OptionalTensor& grad_out) const {
 
 Tensor Batch::row_factors(const Tensor& statistics) const {
   const Tensor factors = statistics.select(1, kRowFactor);
-  return factors.masked_fill(factors == 0, 1);
+  return factors + factors.logical_not();
 }
 
 Tensor Batch::unit_values() const {

@@ -17,6 +17,9 @@ class Batch {
  public:
   explicit Batch(const Call& call);
 
+  // For forward. A target that is out of range has been clamped, so nothing reads out of bounds meanwhile.
+  void check_values() const;
+
   int64_t tokens() const { return hidden.size(0); }
   int64_t classes() const { return weight.size(0); }
 
@@ -27,6 +30,7 @@ class Batch {
 
   // The factor that all tokens share, or each token's: the upstream gradient, over the divisor of a mean.
   Tensor upstream(const OptionalTensor& grad_out) const;
+  Tensor one_where_counted() const;
   Tensor zero_where_ignored(const Tensor& scalar_or_each) const;
 
   // What each row of the gradient that a scan wrote must still be multiplied by. Only for a plain call.
@@ -38,7 +42,7 @@ class Batch {
   const Call& call;
   Tensor hidden, weight, teacher_hidden, teacher_weight;  // matrices that BLAS reads in place
   Tensor bias, class_weight, class_weight_sum;            // wide and contiguous, or undefined
-  Tensor ignored, target, inverse_temperature;            // for each token; `target` is int64, and 0 if ignored
+  Tensor ignored, target, inverse_temperature;            // for each token; `target` is int64, and in range
 
  private:
   Tensor select(const Tensor& of_each_token) const;
@@ -46,7 +50,8 @@ class Batch {
   Tensor unit_values() const;
   Coefficients fitted_to_dtype(const Tensor& values) const;
 
-  Tensor positions_;                  // among the call's tokens; undefined if these are all of them
+  Tensor positions_;  // among the call's tokens; undefined if these are all of them
+  Tensor given_target_, token_temperature_;
   Tensor class_divisor_, z_divisor_;  // of a mean
 };
 

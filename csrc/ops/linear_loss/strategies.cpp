@@ -39,8 +39,6 @@ struct Walk {
     return tile;
   }
 
-  Tensor one_where_counted() const { return batch.ignored.logical_not().to(call.wide()); }
-
   Tensor empty_hidden_rows() const { return at::empty(batch.hidden.sizes(), call.hidden.options()); }
   Tensor as_hidden_gradient(const Tensor& rows) const { return batch.spread(rows).view(call.hidden.sizes()); }
 };
@@ -69,7 +67,7 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
   const int64_t tokens = walk.batch.tokens(), classes = walk.batch.classes(), chunk_tokens = walk.plan.chunk_tokens();
   const Coefficients unit = strategy == Strategy::kDefer ? Coefficients{} : walk.batch.unit_coefficients();
   const Plan::Sums sums = finishes ? walk.plan.sums(carried) : Plan::Sums{};
-  const Tensor counted = finishes ? walk.one_where_counted() : Tensor();
+  const Tensor counted = finishes ? walk.batch.one_where_counted() : Tensor();
   const Tensor kept = walk.plan.kept(carried);
   const int64_t kept_whole = kept.size(1) >= classes ? kept.size(0) : 0;
   const int64_t scratch_rows = walk.fused && !finishes ? 0 : std::clamp<int64_t>(tokens - kept_whole, 0, chunk_tokens);
@@ -141,17 +139,17 @@ void for_each_slab(const Walk& walk, Span classes, const Tensor& kept_logits, co
 // Writes the gradients of weight and bias, some classes at a time. `factors` scale the rows of the logits' gradient.
 class HeadGradients {
  public:
-  HeadGradients(const Walk& walk, const Tensor& factors, Found& found)
-      : walk_(walk),
-        found_(found),
-        largest_(factors.abs().max().clamp_min_(std::numeric_limits<float>::min())),
-        shares_(factors / largest_) {
+  HeadGradients(const Walk& walk, const Tensor& factors, Found& found) : walk_(walk), found_(found) {
+    const bool lacks_range = walk.call.hidden.scalar_type() == at::kHalf;
+    if (walk.call.wants(kBias | lacks_range * kWeight)) {
+      largest_ = factors.abs().max().clamp_min_(std::numeric_limits<float>::min());
+      shares_ = factors / largest_;
+    }
     if (walk.call.wants(kBias)) found.bias = walk.call.allocate_gradient(kBias);
     if (!walk.call.wants(kWeight)) return;
     found.weight = walk.call.allocate_gradient(kWeight);
-    const bool lacks_range = walk.call.hidden.scalar_type() == at::kHalf;
     hidden_ = walk.products.scaled_rows(walk.batch.hidden, lacks_range ? shares_ : factors);
-    weight_scale_ = lacks_range ? largest_ : at::ones_like(largest_);
+    weight_scale_ = lacks_range ? largest_ : at::ones({}, walk.call.wide());
   }
 
   void write(Span classes, const Tensor& gradient) const {
@@ -172,7 +170,7 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   const bool ahead = walk.plan.strategy() == Strategy::kKeepGradient;
   const Coefficients coefficients = ahead ? batch.unit_coefficients() : batch.coefficients(backward);
   const Tensor upstream =
-      ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : walk.one_where_counted();
+      ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : batch.one_where_counted();
   const Tensor statistics = backward.statistics.contiguous();
   const Tensor factors = upstream * coefficients.attenuation;
   if (ahead && walk.call.is_plain()) {
@@ -220,6 +218,7 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
 
 Results run_forward(const Call& call, const TileWork& work) {
   const Walk walk{call, work};
+  walk.batch.check_values();
   const auto [out, entropy, statistics, carried] = call.allocate();
   if (walk.batch.tokens() < statistics.size(0)) statistics.zero_();
   if (carried.numel() == Plan::kLeastCarriedBytes) carried.zero_();
