@@ -12,14 +12,13 @@ using namespace torchweld::mla_decode;
 namespace {
 
 // Returns the number of pieces that are not whole.
-int check_schedule(const std::vector<int>& lengths, int workers) {
+int check_schedule(const std::vector<int>& lengths, int workers, int split_cost) {
   const int requests = lengths.size();
   int tiles = 0, most_tiles = 0;
   for (const int length : lengths) {
     tiles += tiles_of(length);
     most_tiles = std::max(most_tiles, tiles_of(length));
   }
-  const int split_cost = 4 << requests % 2;
   const Line line = Line::of(requests, tiles, most_tiles, workers, split_cost);
   check(line.share <= ceil_div(tiles + requests * kRequestCost, workers) + split_cost, "runs are balanced");
 
@@ -48,16 +47,21 @@ int check_schedule(const std::vector<int>& lengths, int workers) {
   return partials;
 }
 
-}  // namespace
-
-int main() {
+void check_schedules(int split_cost) {
   std::mt19937 random(0);
   for (int draw = 0; draw < 20000; ++draw) {
     std::vector<int> lengths(1 + random() % (draw % 2 ? 5 : 300));
     const int least = draw % 3 ? 0 : random() % 5000;
     for (int& length : lengths) length = least + random() % (1 << random() % (least ? 8 : 17));
-    check_schedule(lengths, 1 + random() % 148);
+    check_schedule(lengths, 1 + random() % 148, split_cost);
   }
-  check(check_schedule(std::vector(128, 4096), 66) == 0, "equal requests that nearly fill the workers stay whole");
-  check(check_schedule({32768}, 132) > 120, "one long request fills the GPU");
+  check(check_schedule(std::vector(128, 4096), 66, split_cost) == 0,
+        "equal requests that nearly fill the workers stay whole");
+  check(check_schedule({32768}, 132, split_cost) > 120, "one long request fills the GPU");
+}
+
+}  // namespace
+
+int main() {
+  for (const int split_cost : {4, 8}) check_schedules(split_cost);
 }
