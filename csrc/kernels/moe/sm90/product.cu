@@ -5,8 +5,8 @@
 // warps 2 and 3  gather tokens by cp.async, each for one multiplying warpgroup
 #include "kernels/common/sm90/pair_gemm.cuh"
 #include "kernels/moe/epilogue.cuh"
-#include "kernels/moe/gather.cuh"
 #include "kernels/moe/jobs.h"
+#include "kernels/moe/sm90/listed_rows.cuh"
 
 namespace torchweld::moe {
 namespace {
@@ -17,7 +17,7 @@ using namespace sm90::pair_gemm;
 constexpr int kListed = 256;  // tokens at a time
 
 struct Shared : Stages {
-  int tokens[2][kListed];
+  ListedRows tokens[2][kListed / kSlab];
   Job jobs[2];
   Ring<kStages> ring;
   Ring<2> job_ring, token_ring;
@@ -38,19 +38,21 @@ __host__ __device__ Jobs jobs_of(const ProductParams& params) {
 
 // A gathering warp cannot read its own tokens: each load would wait behind all the copies that it has in flight.
 template <Product kProduct>
-__device__ __forceinline__ void list_tokens(const Routing& routing, const Run& run, Shared& shared, uint32_t& turn) {
+__device__ __forceinline__ void list_tokens(const ProductParams& params, const Run& run, Shared& shared,
+                                            uint32_t& turn) {
   constexpr int kPerLane = (sums_rows(kProduct) ? kListed : kTileRows) / kWarpSize;
   for (int first = 0; first < (sums_rows(kProduct) ? run.rows : 1); first += kListed, ++turn) {
     int tokens[kPerLane];
 #pragma unroll
     for (int index = 0; index < kPerLane; ++index) {
       const int row = first + index * kWarpSize + lane_index();
-      tokens[index] = row < run.rows ? routing.token_of_row[run.first + row] : -1;
+      tokens[index] = row < run.rows ? params.routing.token_of_row[run.first + row] : -1;
     }
     Barrier& filled = shared.token_ring.acquire(turn);
 #pragma unroll
     for (int index = 0; index < kPerLane; ++index) {
-      shared.tokens[shared.token_ring.stage(turn)][index * kWarpSize + lane_index()] = tokens[index];
+      shared.tokens[shared.token_ring.stage(turn)][index / 2].set(index % 2 * kWarpSize + lane_index(), tokens[index],
+                                                                  params.left);
     }
     filled.arrive();
   }
@@ -75,7 +77,7 @@ __device__ __forceinline__ void draw_jobs(const ProductParams& params, Shared& s
     if (lane_index() == 0) shared.jobs[shared.job_ring.stage(turn)] = job;
     filled.arrive();
     if (job.steps < 0) return;
-    if (gathers(kProduct)) list_tokens<kProduct>(params.routing, job.run, shared, list_turn);
+    if (gathers(kProduct)) list_tokens<kProduct>(params, job.run, shared, list_turn);
   }
 }
 
@@ -142,21 +144,18 @@ __device__ __forceinline__ void gather(const ProductParams& params, Shared& shar
   const int above = group * kWarpgroupRows;
   uint32_t turn = 0, list_turn = 0;
   for_each_job(shared, [&](const Job& job) {
-    RowList upper, lower;
+    ListedRows::OfLane rows;
     for (int step = 0; step < job.steps; ++step, ++turn) {
       if (kSumsRows || step == 0) {
         const int first = kSumsRows ? step * kSlab % kListed : above;
-        const int* tokens = shared.tokens[shared.token_ring.wait(list_turn)] + first + lane_index();
-        upper = RowList(tokens[0]);
-        lower = RowList(tokens[kWarpSize]);
+        rows = shared.tokens[shared.token_ring.wait(list_turn)][first / kSlab].of_lane();
         if (!kSumsRows || first + kSlab == kListed || step + 1 == job.steps) shared.token_ring.release(list_turn++);
       }
       Barrier& filled = shared.ring.acquire(turn);
       if (above < job.height) {
         const uint32_t destination = shared.left[shared.ring.stage(turn)][group].address();
         const int column = kSumsRows ? job.feature + above : step * kSlab;
-        upper.copy(destination, params.left.data, params.left, column);
-        lower.copy(destination + kWarpSize * Square::kRowBytes, params.left.data, params.left, column);
+        rows.copy(destination, params.left, column);
       }
       filled.arrive_after_copies();
     }
