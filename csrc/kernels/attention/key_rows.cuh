@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/gradient_rows.cuh"
+#include "kernels/common/flags.cuh"
 
 namespace torchweld::attention {
 
@@ -30,14 +31,10 @@ struct BackwardItem {
   // In a deterministic backward, a key tile adds to a tile of dQ only after the one before it has. That one was drawn
   // earlier, by a block that is running, so the wait always ends.
   __device__ __forceinline__ void await_turn(const int* next_to_add, int row_tile) const {
-    for (int next = -1; row_tile < contested_end && next != work.tile;) {
-      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(next) : "l"(next_to_add) : "memory");
-    }
+    for (int next = -1; row_tile < contested_end && next != work.tile;) next = load_acquire(next_to_add);
   }
 
-  __device__ __forceinline__ void pass_turn(int* next_to_add) const {
-    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(next_to_add), "r"(work.tile + 1) : "memory");
-  }
+  __device__ __forceinline__ void pass_turn(int* next_to_add) const { store_release(next_to_add, work.tile + 1); }
 };
 
 struct BackwardStep {

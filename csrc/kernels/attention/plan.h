@@ -58,14 +58,14 @@ constexpr int kMostGradQParts = 4;  // of a tile's columns, each added by its ow
 // What a plan must know of the backward kernel that will follow it.
 struct BackwardKernel {
   int tile_keys, most_blocks;
-  bool can_store_shares, clears_sums;
+  bool handles_own_sums;  // it can store shares, and otherwise clears the sums as it goes
 };
 
 inline BackwardKernel backward_kernel(const Sizes& sizes, bool is_sm90, int multiprocessors) {
   const int key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim;
-  if (!is_sm90) return {backward_keys_sm80(key_dim), multiprocessors, false, false};
-  if (works_in_pairs(key_dim)) return {kBackwardKeysSm90, multiprocessors / 2, false, false};
-  return {kBackwardKeysSm90, multiprocessors, true, true};
+  if (!is_sm90) return {backward_keys_sm80(key_dim), multiprocessors, false};
+  if (works_in_pairs(key_dim)) return {kBackwardKeysSm90, multiprocessors / 2, false};
+  return {kBackwardKeysSm90, multiprocessors, true};
 }
 
 // The row tiles that see a tile of keys.
@@ -251,7 +251,7 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
   const int tile_keys = kernel.tile_keys, most_blocks = kernel.most_blocks;
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardRows, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
-  if (kernel.can_store_shares) plan.shares = planning::choose_shares(geometry);
+  if (kernel.handles_own_sums) plan.shares = planning::choose_shares(geometry);
   const bool chained = deterministic && plan.shares != Shares::kAlways;
   const Tiling key_tiling = planning::make_tiling(geometry, true, tile_keys, arena);
   const int64_t token_bytes = 2 * (sizes.key_dim + sizes.value_dim) + 4 * plan.padded_key_dim;
@@ -275,7 +275,7 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
   planning::narrow(plan.shares == Shares::kNever ? sums : 2 * sums);
   plan.grad_q_sums = arena.take<float>(sums * kBackwardRows * plan.padded_key_dim);
   plan.turns = chained ? arena.take<int>(kMostGradQParts * row_tiles) : nullptr;
-  plan.clearing = kernel.clears_sums && plan.shares != Shares::kAlways ? arena.take<Clearing>(row_tiles) : nullptr;
+  plan.clearing = kernel.handles_own_sums && plan.shares != Shares::kAlways ? arena.take<Clearing>(row_tiles) : nullptr;
   return plan;
 }
 

@@ -219,12 +219,10 @@ class BackwardBlock {
           __stcg(reinterpret_cast<float4*>(&sums) + vector, float4{});
       }
       __syncwarp();
-      if (seen == kUntouched) {
-        asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(state), "n"(int{kCleared}) : "memory");
-      }
+      if (seen == kUntouched) store_release(state, kCleared);
       __syncwarp();
-      while (seen == kClaimed) asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(state) : "memory");
-      asm volatile("fence.proxy.async.global;" ::: "memory");
+      while (seen == kClaimed) seen = load_acquire(state);
+      fence_for_global_copies();
       shared_.cleared_ring.acquire(turn_++).arrive();
     }
   }
