@@ -79,4 +79,8 @@ int main() {
   check(plan_of(dense(1, 32768, 8), true).chunking.segments == 16, "few heads are split until they fill the GPU");
   check(!plan_of(dense(1, 4095, 1), false).is_split && !plan_of(dense(1, 32768, 18), false).is_split,
         "short sequences and many heads are not");
+  check(planning::leaves_room(dense(1, 8192, 40), kMultiprocessors), "chunks are prepared beside a few long scans");
+  check(!planning::leaves_room(dense(1, 8192, 48), kMultiprocessors) &&
+            !planning::leaves_room(dense(1, 8192, 80, 64), kMultiprocessors),
+        "but not where that would hold them up");
 }

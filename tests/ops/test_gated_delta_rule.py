@@ -140,6 +140,24 @@ def test_a_split_call_repeats(target):
     assert_same_bits(*(evaluate(SPEC, SPEC.function, arguments) for _ in range(2)))
 
 
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("sizes", [(128, 128), *SIZES], ids=str)
+@pytest.mark.parametrize(("batch", "bounds"), [(1, None), (3, None), (1, [0, 1300])], ids=["one", "three", "packed"])
+def test_scans_wait_for_their_chunks(target, sizes, batch, bounds):
+    """From 2048 tokens, Hopper prepares them meanwhile. Fewer of the same tokens must give the same bits."""
+    arguments = call(target.maker(), 2100, batch, (2, 4), sizes, bounds=bounds)
+    whole, part = (SPEC.function(**tokens(arguments, slice(end)), backend=target.backend)[0] for end in (2100, 1344))
+    assert torch.equal(whole[:, :1344], part)
+    assert_within_limits(target, arguments)
+
+
+@pytest.mark.sanitize
+@on_targets(SPEC, choose=kernel_targets)
+def test_a_call_that_prepares_ahead_repeats(target):
+    arguments = call(target.maker(), 2050, heads=(1, 12), sizes=(64, 64), backend=target.backend)
+    assert_same_bits(*(evaluate(SPEC, SPEC.function, arguments) for _ in range(2)))
+
+
 @on_targets(SPEC)
 def test_packed_equals_one_by_one_and_nothing_leaks(target):
     bounds = [0, 70, 80, 80, 230]

@@ -23,6 +23,11 @@ struct Params {
     return (int64_t{span.batch} * sizes.tokens + span.first + token) * sizes.value_heads + value_head;
   }
 
+  TORCHWELD_HOST_DEVICE int& finished_in_lap(int batch, int chunk_in_entry, int value_head) const {
+    const int lap = chunk_in_entry / Progress::kLapChunks;
+    return reinterpret_cast<int*>(plan.progress + 1)[(lap * sizes.batch + batch) * sizes.value_heads + value_head];
+  }
+
   // One matrix of an array [entries, value_heads, key_dim, columns], which may be null.
   template <class Float>
   TORCHWELD_HOST_DEVICE Float* matrix_in(Float* array, int entry, int value_head, int columns) const {

@@ -27,12 +27,25 @@ struct Sizes {
 constexpr int64_t kPreparedBytes = 17920, kTileAlignment = 1024;
 constexpr int64_t saved_slab_bytes(int padded_key_dim) { return 2 * kSlab * (2 * padded_key_dim + kChunk); }
 
+// What `prepare` counts while forward's scans run beside it. A scan waits for a lap of chunks at a time, and each lap's
+// number of finished ones follows this header.
+struct Progress {
+  static constexpr int kLapChunks = 8;
+  int tickets, blocks_gone;
+
+  static int bytes(const Sizes& sizes) {
+    return sizeof(Progress) +
+           sizeof(int) * ceil_div(sizes.tokens, kChunk * kLapChunks) * sizes.batch * sizes.value_heads;
+  }
+};
+
 struct Plan {
   Chunking chunking;
   bool is_recurrent, is_split;
-  void* prepared;     // for each chunk and value head
-  bool is_kept;       // whether forward hands those to backward
-  void* saved_slabs;  // in backward, for each of their slabs
+  void* prepared;      // for each chunk and value head
+  bool is_kept;        // whether forward hands those to backward
+  void* saved_slabs;   // in backward, for each of their slabs
+  Progress* progress;  // null unless the scans leave it room
   // When split, for each segment and value head: the K x K matrix by which it multiplies a state, the state that leaves
   // it, and in backward the gradient of the one that enters it.
   float *transitions, *leaving_states, *entering_gradients;
@@ -41,6 +54,7 @@ struct Plan {
 namespace planning {
 
 constexpr int kMostRecurrentTokens = 8, kFewestSplitTokens = 4096, kShortestSegment = 8, kMostSegments = 32;
+constexpr int kFewestOverlappedTokens = 2048;
 
 // Splitting adds a scan for each one there was, and another for the transitions, so it pays only while all of those
 // would find idle multiprocessors. A packed call may hold just one long sequence.
@@ -54,6 +68,14 @@ inline int segment_chunks(const Sizes& sizes, int multiprocessors) {
   const int blocks = sizes.batch * sizes.value_heads * ceil_div(sizes.slabs(), slabs_in_block);
   const int segments = std::min(multiprocessors / blocks, kMostSegments);
   return std::max(ceil_div(sizes.tokens, segments * kChunk), kShortestSegment);
+}
+
+// Whether `prepare` should run on the multiprocessors that long scans leave idle. It may then take longer by as much as
+// a scan takes, and a scan's step is about as long as preparing a chunk for every other multiprocessor.
+inline bool leaves_room(const Sizes& sizes, int multiprocessors) {
+  const int64_t heads = int64_t{sizes.batch} * sizes.value_heads, scans = heads * sizes.slabs();
+  return sizes.sequences == sizes.batch && sizes.tokens >= kFewestOverlappedTokens && scans < multiprocessors &&
+         heads * scans <= (multiprocessors - scans) * multiprocessors / 2;
 }
 
 inline void* take_tiles(Arena& arena, int64_t bytes) {
@@ -88,6 +110,8 @@ inline Plan make_plan(const Sizes& sizes, bool backward, int multiprocessors, Ar
 
   const int64_t records = int64_t{chunking.chunks} * sizes.value_heads;
   plan.prepared = kept ? kept : arena.take<char>(records * kPreparedBytes);
+  if (!backward && !plan.is_split && planning::leaves_room(sizes, multiprocessors))
+    plan.progress = reinterpret_cast<Progress*>(arena.take<char>(Progress::bytes(sizes)));
   if (backward)
     plan.saved_slabs = planning::take_tiles(arena, records * sizes.slabs() * saved_slab_bytes(sizes.padded_key_dim()));
   if (plan.is_split) {

@@ -1,13 +1,14 @@
 // Everything about a chunk that does not depend on the state: M, P and the factors of chunks.cuh.
 //
 // Tiling:  a block for each chunk and value head; up to five blocks share an SM and hide each other's latency.
-// Roles:   one warpgroup. At first, warp 0 sums the gates, warp 1 loads q and k, and warp 2 reads beta.
+// Roles:   one warpgroup. At first, warp 1 loads q and k, warp 2 reads beta, and warp 3 sums the gates.
 // Memory:  q and k, 32 KB at K = 128, which then hold the results; 2 KB of factors.
 #pragma once
 
 #include <array>
 
 #include "kernels/common/columns.cuh"
+#include "kernels/common/residency.cuh"
 #include "kernels/common/warp_gemm.cuh"
 #include "kernels/gated_delta_rule/chunks.cuh"
 
@@ -31,6 +32,7 @@ struct PrepareShared {
   ChunkFactors factors;
   alignas(8) float query_factor[kChunk], key_factor[kChunk];
   Ring<1> ring;
+  int ticket;
 };
 
 // For one warp, two tokens a lane. Tokens past the end neither decay nor write the state.
@@ -141,32 +143,34 @@ __device__ __forceinline__ void clear(PreparedChunk& prepared) {
     reinterpret_cast<uint4*>(&prepared)[piece] = {};
 }
 
+struct Divisors {
+  Divisor heads, group, batch;
+};
+
+// `turn` counts the chunks that this block has prepared. Thread 0 commits the stores.
 template <class T, int kKeyDim>
-__global__ void __launch_bounds__(kWarpgroupThreads, kHopper&& kKeyDim <= 128 ? 5 : 4)
-    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps, Divisor by_heads,
-            Divisor by_group) {
+__device__ __forceinline__ void prepare_chunk(const Params& params, const Maps& maps, const Divisors& divisors,
+                                              const TokenSpan& chunk, int head, PreparedChunk& prepared,
+                                              uint32_t turn) {
   auto& shared = dynamic_shared<PrepareShared<kKeyDim>>();
   ChunkFactors& factors = shared.factors;
-  const int number = by_heads.quotient(blockIdx.x), head = blockIdx.x - number * params.sizes.value_heads;
-  const TokenSpan chunk = params.plan.chunking.chunk(number);
-  PreparedChunk& prepared = prepared_chunk(params, blockIdx.x);
   if (chunk.length == 0) {
     if (params.plan.is_kept) clear(prepared);
     return;
   }
 
   if (copies_for(1)) {
-    const int key_head = by_group.quotient(head);
-    shared.ring.init(kWarpgroupWarps);
+    const int key_head = divisors.group.quotient(head);
+    if (turn == 0) shared.ring.init(kWarpgroupWarps);
     fence_for_async_reads();
-    Barrier& filled = shared.ring.acquire(0).expecting(sizeof(shared.inputs));
+    Barrier& filled = shared.ring.acquire(turn).expecting(sizeof(shared.inputs));
     SpanView(maps.q, chunk).load(shared.inputs.q, 0, key_head, filled);
     SpanView(maps.k, chunk).load(shared.inputs.k, 0, key_head, filled);
   }
-  if (warp_in_warpgroup() == 0) sum_gates(read_pair(params, params.g, chunk, head), factors);
+  if (warp_in_warpgroup() == 3) sum_gates(read_pair(params, params.g, chunk, head), factors);
   if (warp_in_warpgroup() == 2) pair_in(factors.beta) = read_pair(params, params.beta, chunk, head);
   __syncthreads();
-  shared.ring.wait(0);
+  shared.ring.wait(turn);
 
   Accumulator<kChunk> solve, scores;
   multiply<T>(solve, rows(shared.inputs.k), rows(shared.inputs.k));
@@ -215,11 +219,73 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kHopper&& kKeyDim <= 128 ? 
   finish_sending();
 }
 
+template <int kKeyDim>
+constexpr int kPreparersInSm = kHopper && kKeyDim <= 128 ? 5 : 4;
+
+template <class T, int kKeyDim>
+__global__ void __launch_bounds__(kWarpgroupThreads, kPreparersInSm<kKeyDim>)
+    prepare(const __grid_constant__ Params params, const __grid_constant__ Maps maps, const Divisors divisors) {
+  const int number = divisors.heads.quotient(blockIdx.x), head = blockIdx.x - number * params.sizes.value_heads;
+  prepare_chunk<T, kKeyDim>(params, maps, divisors, params.plan.chunking.chunk(number), head,
+                            prepared_chunk(params, blockIdx.x), 0);
+}
+
+__device__ __forceinline__ int multiprocessor_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
+// Runs beside the scans, and counts the finished chunks for them. Blocks on the first `vacated` multiprocessors leave
+// those to the scans, and the others draw the chunks in order. None waits for anything, and if all would leave the last
+// stays, so the scans' waits end wherever the blocks are placed.
+template <class T, int kKeyDim>
+__global__ void __launch_bounds__(kWarpgroupThreads, kPreparersInSm<kKeyDim>)
+    prepare_ahead(const __grid_constant__ Params params, const __grid_constant__ Maps maps, const Divisors divisors,
+                  int tickets, int vacated) {
+  auto& shared = dynamic_shared<PrepareShared<kKeyDim>>();
+  const Sizes& sizes = params.sizes;
+  Progress& progress = *params.plan.progress;
+  const bool draws = threadIdx.x == kWarpgroupThreads - 1;
+  let_next_kernel_start();
+  if (draws) {
+    const bool leaves = multiprocessor_index() < vacated && atomicAdd(&progress.blocks_gone, 1) < gridDim.x - 1;
+    shared.ticket = leaves ? tickets : atomicAdd(&progress.tickets, 1);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int ticket = shared.ticket, turn = 0; ticket < tickets; ticket = shared.ticket) {
+    const int rest = divisors.heads.quotient(ticket), head = ticket - rest * sizes.value_heads;
+    const int in_entry = divisors.batch.quotient(rest), batch = rest - in_entry * sizes.batch;
+    const int number = batch * ceil_div(sizes.tokens, kChunk) + in_entry;
+    const int next_ticket = draws ? atomicAdd(&progress.tickets, 1) : 0;
+    const TokenSpan chunk = params.plan.chunking.chunk(number);
+    prepare_chunk<T, kKeyDim>(params, maps, divisors, chunk, head,
+                              prepared_chunk(params, record_of(params, number, head)), turn);
+    chunk.length > 0 ? shared.ring.release(turn++) : __syncthreads();  // either way, all have read the ticket
+    if (draws) shared.ticket = next_ticket;
+    __syncthreads();
+    if (threadIdx.x == 0) count_when_sent(&params.finished_in_lap(batch, in_entry, head));
+  }
+}
+
 template <class T, int kKeyDim>
 cudaError_t launch_prepare(const Params& params, const Maps& maps, cudaStream_t stream) {
-  const int64_t records = int64_t{params.plan.chunking.chunks} * params.sizes.value_heads;
-  return launch(prepare<T, kKeyDim>, {records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)}, stream, params, maps,
-                Divisor::of(params.sizes.value_heads), Divisor::of(params.sizes.group()));
+  const Sizes& sizes = params.sizes;
+  const int64_t records = int64_t{params.plan.chunking.chunks} * sizes.value_heads;
+  const Divisors divisors{Divisor::of(sizes.value_heads), Divisor::of(sizes.group()), Divisor::of(sizes.batch)};
+  Grid grid{records, kWarpgroupThreads, sizeof(PrepareShared<kKeyDim>)};
+  if constexpr (kHopper) {
+    if (params.plan.progress) {
+      int resident = 0;
+      TORCHWELD_TRY(count_resident(reinterpret_cast<const void*>(prepare_ahead<T, kKeyDim>), grid, resident));
+      TORCHWELD_TRY(cudaMemsetAsync(params.plan.progress, 0, Progress::bytes(sizes), stream));
+      grid.blocks = std::min<int64_t>(records, resident);
+      const int scans = sizes.batch * sizes.value_heads * sizes.slabs();
+      return launch(prepare_ahead<T, kKeyDim>, grid, stream, params, maps, divisors, records, scans);
+    }
+  }
+  return launch(prepare<T, kKeyDim>, grid, stream, params, maps, divisors);
 }
 
 }  // namespace

@@ -182,6 +182,10 @@ class Scanner {
     const int chunk = kReversed ? item_.segment.chunks() - 1 - turn : turn, token = chunk * kChunk;
     const int key_head = item_.head / params_.sizes.group();
     const PreparedChunk& prepared = prepared_chunk(params_, record(chunk));
+    if (kOutputs && kSlabs == 1 && params_.plan.progress && chunk % Progress::kLapChunks == 0) {
+      await_count(&params_.finished_in_lap(item_.segment.span.batch, chunk, item_.head),
+                  min(Progress::kLapChunks, ceil_div(params_.sizes.tokens, kChunk) - chunk));
+    }
     Barrier& filled = shared_.ring.acquire(turn).expecting(kBytes - (kSlabs - warpgroups_) * sizeof(SlabTile));
     auto& stage = shared_.stages[shared_.ring.stage(turn)];
     view(maps_.k).load(stage.k, token, key_head, filled);
@@ -348,6 +352,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
       item.segment.is_last() ? params.state_in(params.final_state, item.segment.sequence, item.head) : nullptr;
   Scanner<T, kKeyDim, kSlabs, Scan::kOutputs>(params, maps, item, params.sizes.slabs())
       .run(item.entering_state(params), leaving);
+  if (kSlabs == 1 && threadIdx.x == 0) await_previous_kernel();  // or a later kernel could overtake it
 }
 
 template <class T, int kKeyDim, int kSlabs, class Shape = ScanShape<kKeyDim, kSlabs>>
@@ -404,7 +409,8 @@ cudaError_t with_scan_shape(const Params& params, int scans, const Launcher& lau
 
 template <class T, int kKeyDim>
 cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, cudaStream_t stream) {
-  return with_scan_shape<kKeyDim>(params, 1, [&]<int kSlabs>(const Grid& grid) {
+  return with_scan_shape<kKeyDim>(params, 1, [&]<int kSlabs>(Grid grid) {
+    grid.starts_early = kHopper && params.plan.progress;
     return launch(scan_outputs<T, kKeyDim, kSlabs>, grid, stream, params, maps);
   });
 }

@@ -46,6 +46,8 @@ __device__ __forceinline__ void finish(Accumulators&...) {}
 __device__ __forceinline__ void fence_for_async_reads() {}
 __device__ __forceinline__ void publish_barriers() {}
 __device__ __forceinline__ void finish_sending() {}
+__device__ __forceinline__ void count_when_sent(int* /*count*/) {}
+__device__ __forceinline__ void await_count(const int* /*count*/, int /*expected*/) {}
 __device__ __forceinline__ bool copies_for(int /*warp*/) { return true; }
 
 template <int kRegisters>

@@ -1,6 +1,7 @@
 // What the chunked kernels run on, on Hopper: wgmma, and TMA copies that a loading thread issues ahead of time.
 #pragma once
 
+#include "kernels/common/flags.cuh"
 #include "kernels/common/sm90/gemm.cuh"
 #include "kernels/common/sm90/tma.cuh"
 
@@ -27,6 +28,19 @@ __device__ __forceinline__ void send(int warpgroup, const Store& store) {
 // Must come before the block ends.
 __device__ __forceinline__ void finish_sending() {
   if (thread_in_warpgroup() == 0) wait_for_store_sources();
+}
+
+// For the thread that sent. Tells other blocks once its tiles have arrived.
+__device__ __forceinline__ void count_when_sent(int* count) {
+  wait_for_stores<0>();
+  fence_for_global_copies();
+  add_release(count, 1);
+}
+
+__device__ __forceinline__ void await_count(const int* count, int expected) {
+  while (load_acquire(count) < expected) {
+  }
+  fence_for_global_copies();
 }
 
 // Whether this thread issues the copies that are given to warp number `warp` of its warpgroup.
