@@ -8,10 +8,13 @@
 
 namespace torchweld::mla_decode {
 
+__device__ __forceinline__ float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
 template <class T, int kValueDim, int kRows>
 struct FewRows {
   static constexpr int kWarps = kRows / 16 * kTeam, kThreads = kWarps * kWarpSize;
   static constexpr int kDepth = (kValueDim + 64) / kTeam, kColumns = kValueDim / kTeam;
+  static constexpr int kStages = kMostStages;
   using Stage = Tile<kKeys, kValueDim + 64>;
 
   struct alignas(Stage) Shared {

@@ -12,6 +12,7 @@ template <class T, int kValueDim>
 struct ManyRows {
   static constexpr int kRows = 64, kWarps = 8, kThreads = kWarps * kWarpSize;
   static constexpr int kDepth = (kValueDim + 64) / kTeam, kColumns = kValueDim / kWarps;
+  static constexpr int kStages = 4;  // at most; a fifth is slower
   using Stage = Tile<kKeys, kValueDim + 64>;
   using Weights = Tile<kRows, kKeys, kKeys>;
 

@@ -15,8 +15,6 @@ __device__ __forceinline__ int member() { return warp_index() % kTeam; }
 // A team's members take turns at 16 features, which leaves each few different addresses.
 __device__ __forceinline__ int first_feature(int step) { return 16 * (step * kTeam + member()); }
 
-__device__ __forceinline__ float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
 // This member's features of two groups of 8 rows.
 template <class T, int kDepth>
 __device__ __forceinline__ Fragment<T, kDepth> load_queries(const Params& params, const Block& block,
