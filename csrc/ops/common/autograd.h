@@ -23,6 +23,7 @@ template <class... Options>
 void save_call(AutogradContext* context, variable_list tensors, const Options&... options) {
   context->set_materialize_grads(false);
   context->save_for_backward(std::move(tensors));
+  context->saved_data.reserve(sizeof...(options));
   int position = 0;
   ((context->saved_data[std::to_string(position++)] = options), ...);
 }

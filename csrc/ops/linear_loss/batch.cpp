@@ -13,6 +13,11 @@ Tensor for_blas(const Tensor& matrix) {
   return runs_along(1) || runs_along(0) ? matrix : matrix.contiguous();
 }
 
+// Each view costs the host about a microsecond.
+Tensor shaped(const Tensor& tensor, at::IntArrayRef shape) {
+  return tensor.sizes() == shape ? tensor : tensor.reshape(shape);
+}
+
 Tensor wide_or_undefined(const Call& call, const OptionalTensor& tensor) {
   return is_given(tensor) ? tensor->to(call.wide()).contiguous() : Tensor();
 }
@@ -25,7 +30,7 @@ Batch::Batch(const Call& call)
       bias(wide_or_undefined(call, call.bias)),
       class_weight(wide_or_undefined(call, call.class_weight)) {
   const int64_t all_tokens = call.tokens().expect_int();
-  const Tensor given = is_given(call.target) ? call.target->reshape({all_tokens}).to(at::kLong) : Tensor();
+  const Tensor given = is_given(call.target) ? shaped(*call.target, {all_tokens}).to(at::kLong) : Tensor();
   ignored =
       given.defined() ? given == call.ignore_index : at::zeros({all_tokens}, call.hidden.options().dtype(at::kBool));
   if (call.skip_ignored && given.defined()) {
@@ -35,7 +40,7 @@ Batch::Batch(const Call& call)
   ignored = select(ignored).contiguous();
 
   const auto as_matrix = [&](const Tensor& states) {
-    return for_blas(select(states.reshape({all_tokens, states.size(-1)})));
+    return for_blas(select(shaped(states, {all_tokens, states.size(-1)})));
   };
   hidden = as_matrix(call.hidden);
   if (call.has_teacher()) {
@@ -48,7 +53,7 @@ Batch::Batch(const Call& call)
 
   inverse_temperature = at::full({tokens()}, 1 / call.temperature, call.wide());
   if (is_given(call.token_temperature)) {
-    token_temperature_ = select(call.token_temperature->reshape({all_tokens})).masked_fill(ignored, 1);
+    token_temperature_ = select(shaped(*call.token_temperature, {all_tokens})).masked_fill(ignored, 1);
     inverse_temperature.div_(token_temperature_);
   }
 
@@ -65,8 +70,9 @@ Batch::Batch(const Call& call)
 
 void Batch::check_values() const {
   if (target.defined()) {
-    require_all((target == given_target_).logical_or_(ignored),
-                c10::str(call.op, ": each target must be in [0, ", classes(), ") or equal ignore_index"));
+    require_all(
+        (target == given_target_).logical_or_(ignored),
+        std::string(call.op) + ": each target must be in [0, " + std::to_string(classes()) + ") or equal ignore_index");
   }
   if (token_temperature_.defined()) {
     require_all((token_temperature_ > 0).logical_and_(token_temperature_.isfinite()),
@@ -74,7 +80,10 @@ void Batch::check_values() const {
   }
 }
 
-Tensor Batch::one_where_counted() const { return ignored.logical_not().to(call.wide()); }
+Tensor Batch::one_where_counted() const {
+  if (!ones_.defined()) ones_ = ignored.logical_not().to(call.wide());
+  return ones_;
+}
 
 Tensor Batch::select(const Tensor& of_each_token) const {
   return positions_.defined() ? of_each_token.index_select(0, positions_) : of_each_token;
@@ -94,7 +103,9 @@ Tensor Batch::weight_of_targets() const { return zero_where_ignored(class_weight
 // An ignored token's statistics are zeros, and so are its results.
 void Batch::write_results(const Tensor& statistics, const Tensor& out, const Tensor& entropy) const {
   const auto column = [&](int index) { return statistics.select(1, index); };
-  const auto write_each = [&](const Tensor& result, const Tensor& values) { result.view(-1).copy_(spread(values)); };
+  const auto write_each = [&](const Tensor& result, const Tensor& values) {
+    shaped(result, {result.numel()}).copy_(spread(values));
+  };
   if (call.op == kLogprobs) {
     write_each(out, column(kPicked) - column(kLogSum));
     if (call.return_entropy) write_each(entropy, column(kLogSum) - column(kMoment));
@@ -119,7 +130,7 @@ void Batch::write_results(const Tensor& statistics, const Tensor& out, const Ten
 
 Tensor Batch::upstream(const OptionalTensor& grad_out) const {
   if (!is_given(grad_out)) return at::zeros({}, call.wide());
-  if (call.reduction == "none") return select(grad_out->reshape(-1));
+  if (call.reduction == "none") return select(shaped(*grad_out, {grad_out->numel()}));
   return call.reduction == "mean" ? *grad_out / class_divisor_ : *grad_out;
 }
 

@@ -52,6 +52,7 @@ class Batch {
 
   Tensor positions_;  // among the call's tokens; undefined if these are all of them
   Tensor given_target_, token_temperature_;
+  mutable Tensor ones_;               // made at its first use
   Tensor class_divisor_, z_divisor_;  // of a mean
 };
 

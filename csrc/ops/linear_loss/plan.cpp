@@ -24,7 +24,7 @@ SymInt in_whole_tiles(const SymInt& count) {
 
 Tensor view_of(const Tensor& bytes, const SymInt& offset, at::ScalarType dtype, at::IntArrayRef shape) {
   const auto size = static_cast<int64_t>(c10::multiply_integers(shape) * c10::elementSize(dtype));
-  return bytes.narrow(0, offset.expect_int(), size).view(dtype).view(shape);
+  return (size == bytes.numel() ? bytes : bytes.narrow(0, offset.expect_int(), size)).view(dtype).view(shape);
 }
 
 }  // namespace

@@ -40,7 +40,9 @@ struct Walk {
   }
 
   Tensor empty_hidden_rows() const { return at::empty(batch.hidden.sizes(), call.hidden.options()); }
-  Tensor as_hidden_gradient(const Tensor& rows) const { return batch.spread(rows).view(call.hidden.sizes()); }
+  Tensor as_hidden_gradient(const Tensor& rows) const {
+    return call.hidden.dim() == 2 ? batch.spread(rows) : batch.spread(rows).view(call.hidden.sizes());
+  }
 };
 
 void add_to_sums(const Walk& walk, const Plan::Sums& sums, const Tile& tile, const Tensor& counted,
@@ -71,7 +73,7 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
   const Tensor kept = walk.plan.kept(carried);
   const int64_t kept_whole = kept.size(1) >= classes ? kept.size(0) : 0;
   const int64_t scratch_rows = walk.fused && !finishes ? 0 : std::clamp<int64_t>(tokens - kept_whole, 0, chunk_tokens);
-  const Tensor scratch = walk.narrow_buffer(scratch_rows, walk.plan.row_stride());
+  const Tensor scratch = scratch_rows > 0 ? walk.narrow_buffer(scratch_rows, walk.plan.row_stride()) : Tensor();
 
   // The padding is never read, but it is part of a result.
   if (classes < kept.size(1)) kept.slice(1, classes).zero_();
@@ -79,11 +81,12 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
 
   for_each_span(tokens, chunk_tokens, [&](Span chunk) {
     const bool is_kept = chunk.first < kept_whole;
-    const Tensor room = (is_kept ? chunk.of(kept) : scratch.slice(0, 0, chunk.count)).slice(1, 0, classes);
+    const Tensor room = walk.all_classes().of(is_kept ? chunk.of(kept) : Span{0, chunk.count}.of(scratch), 1);
     Tile tile = walk.compute(chunk, walk.all_classes(), room, statistics, unit.values);
     if (finishes) tile.gradient = room;
     if (walk.fused && strategy == Strategy::kDefer && is_kept) tile.logits = room;
-    if (strategy == Strategy::kKeepGradient && kept.size(1) > 0) tile.gradient = chunk.of(kept).slice(1, 0, classes);
+    if (strategy == Strategy::kKeepGradient && kept.size(1) > 0)
+      tile.gradient = Span{0, std::min(classes, kept.size(1))}.of(chunk.of(kept), 1);
     walk.work.scan(tile);
     if (finishes) add_to_sums(walk, sums, tile, counted, unit.attenuation);
   });
@@ -112,13 +115,14 @@ Found scale_sums(const Walk& walk, const BackwardCall& backward) {
   return found;
 }
 
-// Calls `use(slab, gradient)` for slabs of `classes`. The first tokens' logits are at hand in `kept_logits`.
+// Calls `use(slab, gradient)` for slabs of `classes`. The first tokens' logits may be at hand in `kept_logits`.
 template <class Use>
 void for_each_slab(const Walk& walk, Span classes, const Tensor& kept_logits, const Tensor& statistics,
                    const Tensor& coefficients, const Use& use) {
   if (classes.count == 0) return;
   const int64_t tokens = walk.batch.tokens(), slab_classes = walk.plan.slab_classes(tokens);
-  const Span at_hand{0, kept_logits.size(0)}, missing{at_hand.count, tokens - at_hand.count};
+  const Span at_hand{0, kept_logits.defined() ? kept_logits.size(0) : 0},
+      missing{at_hand.count, tokens - at_hand.count};
   const Tensor scratch = walk.narrow_buffer(tokens, slab_classes);
   for_each_block(classes.count, slab_classes, [&](int64_t offset, int64_t count) {
     const Span slab{classes.first + offset, count};
@@ -179,7 +183,8 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
     factors.mul_(row_factors);
     coefficients.values.div_(row_factors.unsqueeze(1));
   }
-  const Tensor kept = walk.plan.kept(backward.carried.contiguous()).slice(0, 0, batch.tokens());
+  const Tensor room = walk.plan.kept(backward.carried.contiguous());
+  const Tensor kept = Span{0, std::min(room.size(0), batch.tokens())}.of(room);
   const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0},
       rest{ready.count, batch.classes() - ready.count};
 
@@ -201,7 +206,7 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   {
     const HeadGradients head(walk, factors, found);
     if (ready.count > 0) head.write(ready, ready.of(kept, 1));
-    for_each_slab(walk, rest, ahead ? kept.slice(0, 0, 0) : kept, statistics, coefficients.values,
+    for_each_slab(walk, rest, ahead ? Tensor() : kept, statistics, coefficients.values,
                   [&](Span slab, const Tensor& gradient) {
                     add_for_hidden(slab, gradient);
                     head.write(slab, gradient);
