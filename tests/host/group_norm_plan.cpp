@@ -19,7 +19,10 @@ void check_plan(const Sizes& sizes, bool backward, const Hardware& hardware) {
   check(plan.tile_channels % plan.column_channels == 0, "a tile is whole columns");
   if (plan.layout == Layout::kPixelVectors) check(std::has_single_bit(unsigned(plan.lanes)), "lanes can shuffle");
   if (plan.fused) {
-    check(plan.splits <= hardware.largest_cluster, "the splits fit a cluster");
+    check(plan.cluster() <= hardware.largest_cluster, "the splits fit a cluster");
+    check(plan.cohorts * plan.splits <= 2 * hardware.multiprocessors, "or all cohorts fit the GPU");
+    check(plan.cohorts == 0 || (plan.threads <= 320 && plan.shared_bytes() <= 113 * 1024), "two blocks to an SM");
+    check(plan.parts() <= std::min(plan.group_channels, plan.threads / 32), "each part has a place and a warp");
     check(plan.tile_channels % sizes.group_channels() == 0, "a fused tile is whole groups");
   }
   if (plan.fused && plan.stash_vectors > 0) {
@@ -87,7 +90,9 @@ int main() {
   check(image_plan(16, 320, 128, false).fused, "a cluster holds a group of 640 KB");
   check(!image_plan(16, 320, 128, false, kAmpere).fused, "one block cannot");
   check(image_plan(16, 1280, 32, true).fused, "small images are read once in either layout");
-  check(!image_plan(2, 128, 1024, false).fused, "a group of 16 MB is read twice");
+  check(image_plan(2, 128, 1024, false).cohorts == 1, "the whole GPU holds a group of 16 MB");
+  check(!image_plan(2, 128, 1024, false, {132, 8, 227 * 1024, false}).fused, "a part of it does not try");
+  check(!image_plan(2, 256, 1024, false).fused, "one of 32 MB is read twice");
   check(image_plan(1, 32, 4, false).splits == 1, "a tiny input needs no cluster");
   const Plan single = image_plan(1, 128, 512, true);
   check(single.channel_tiles * single.splits >= 2 * kHopper.multiprocessors, "one large sample fills the GPU");

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import torchweld
 from tests.registry.group_norm import SHAPES, SPEC, call
 from tests.support.accuracy import check
-from tests.support.running import evaluate
+from tests.support.running import assert_same_bits, evaluate
 from tests.support.spec import Maker, kernel_targets, on_targets
 
 
@@ -25,7 +25,7 @@ def test_the_memory_format_is_kept(target, shape, last):
 
 
 @on_targets(SPEC)
-@pytest.mark.parametrize("shape", ["ten-a-group", "clusters", "large-groups", "rows"])
+@pytest.mark.parametrize("shape", ["ten-a-group", "clusters", "large-groups", "large-wide-groups", "rows"])
 @pytest.mark.parametrize("last", [False, True])
 def test_a_small_spread_far_from_zero(target, shape, last):
     arguments = call(Maker(target.device, scale=0.01), *SHAPES[shape], last, parameters=(), shift=100.0)
@@ -51,15 +51,56 @@ def test_saturated_activations(target, activation):
 @on_targets(SPEC, every_dtype=True, choose=kernel_targets)
 @pytest.mark.parametrize("activation", [None, "gelu", "relu"])
 def test_every_kernel_with_the_other_activations(target, activation):
-    for shape in ("odd", "clusters", "large-groups", "large-odd-groups", "rows", "odd-rows"):
+    for shape in ("odd", "clusters", "large-groups", "large-odd-groups", "large-wide-groups", "rows", "odd-rows"):
         for last in (False, True):
             check(SPEC, target, call(target.maker(), *SHAPES[shape], last, activation=activation))
 
 
+# Cohorts take five rounds or more. The 200 channels end in a short tile, and 4 x 1024 x 1023 needs the whole GPU.
+MANY_ROUNDS = [
+    ((7, 128, 255, 257), 8, False),
+    ((3, 8, 1024, 1023), 2, False),
+    ((5, 1, 2000, 2001), 1, False),
+    ((33, 512, 64, 65), 32, True),
+    ((131, 200, 48, 47), 25, True),
+    ((11, 320, 127, 128), 32, True),
+]
+
+
+@on_targets(SPEC, every_dtype=True, choose=kernel_targets)
+@pytest.mark.parametrize(("shape", "groups", "last"), MANY_ROUNDS, ids=str)
+def test_cohorts_tell_their_rounds_apart(target, shape, groups, last):
+    arguments = call(target.maker(), (1, *shape[1:]), groups, last, activation="silu")
+    ranks = torch.arange(shape[0], device=target.device).view(-1, 1, 1, 1)
+    batch = (arguments["input"] * (1 + ranks % 7) + ranks % 5).to(target.dtype)
+    arguments["input"] = batch.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+    first = check(SPEC, target, arguments)
+    assert_same_bits(
+        evaluate(SPEC, SPEC.function, arguments | {"backend": target.backend}, upstream=first.upstream), first
+    )
+
+
+@on_targets(SPEC, choose=kernel_targets)
+def test_a_graph_replays_a_cohort(target):
+    captured, fresh = (
+        call(target.maker(seed=seed), *SHAPES["large-groups"], backend=target.backend) for seed in (0, 1)
+    )
+    expected = evaluate(SPEC, SPEC.function, captured | {"input": fresh["input"]})
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = evaluate(SPEC, SPEC.function, captured, upstream=expected.upstream)
+    graph.replay()
+    captured["input"].copy_(fresh["input"])
+    graph.replay()
+    assert_same_bits(actual, expected)
+
+
 @on_targets(SPEC)
-def test_a_nan_stays_in_its_group(target):
-    arguments = call(target.maker(), (2, 16, 100), 2, last=True, activation="relu", backend=target.backend)
-    arguments["input"][1, 3, 50] = torch.nan
+@pytest.mark.parametrize("pixels", [100, 100000])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_nan_stays_in_its_group(target, pixels, poison):
+    arguments = call(target.maker(), (2, 16, pixels), 2, last=True, activation="relu", backend=target.backend)
+    arguments["input"][1, 3, 50] = poison
     spoiled = SPEC.function(**arguments).isnan().unflatten(1, (2, 8)).float().mean((2, 3))
     assert spoiled.tolist() == [[0, 0], [1, 0]]
 

@@ -37,7 +37,7 @@ def draw(make):
     )
 
 
-# Between them, in both layouts, these reach one block, clusters, the kernels that read twice and those for rows.
+# Between them, in both layouts, these reach one block, clusters, cohorts, the kernels that read twice and those for rows.
 SHAPES = {
     "odd": ((2, 6, 5, 7), 3),
     "ten-a-group": ((2, 320, 8, 8), 32),
@@ -45,6 +45,7 @@ SHAPES = {
     "odd-clusters": ((1, 6, 101, 103), 2),
     "large-groups": ((2, 16, 300, 301), 2),
     "large-odd-groups": ((1, 3, 700, 701), 1),
+    "large-wide-groups": ((1, 168, 70, 71), 1),
     "wide-groups": ((2, 2056, 3), 1),
     "instance": ((3, 1000, 9), 1000),
     "rows": ((2501, 384), 4),

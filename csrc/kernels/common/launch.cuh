@@ -24,6 +24,7 @@ struct Grid {
   int cluster = 1;
   // From capability 9.0: the kernel may start before the previous one ends, and must call `await_previous_kernel`.
   bool starts_early = false;
+  bool starts_whole = false;  // no block starts until there is room for all
 };
 
 __device__ __forceinline__ void await_previous_kernel() {
@@ -70,7 +71,7 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   if (grid.blocks > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
   if (grid.shared_bytes > kDefaultSharedLimit)
     TORCHWELD_TRY(allow_all_shared_memory(reinterpret_cast<const void*>(kernel)));
-  cudaLaunchAttribute attributes[2];
+  cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -80,13 +81,19 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
+  if (grid.starts_whole) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream,
                                   .attrs = attributes,
                                   .numAttrs = count};
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
+  if (status != cudaSuccess) cudaGetLastError();  // the caller may try another launch
+  return status;
 }
 
 // These call `launcher.operator()<T>()` with the C++ type of `dtype`.

@@ -53,6 +53,21 @@ class Column {
     }
   }
 
+  // Keeps memory busy between the two walks of the tile before. More than this would delay that tile's meeting.
+  __device__ __forceinline__ void prefetch() const {
+    if constexpr (kLoadSize > 1) {
+#pragma unroll 1
+      for (int load = 0; load < loads_ * 3 / 8; ++load) {
+#pragma unroll
+        for (int which = 0; which < kInputs; ++which)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(input(which) + first_ + load * step_));
+      }
+    }
+  }
+
+  // Has the compiler find the column's place now, not when it is needed.
+  __device__ __forceinline__ void pin() { asm volatile("" : "+l"(first_), "+r"(loads_)); }
+
   __device__ __forceinline__ void drop() { loads_ = 0; }
 
   // Calls `use(offset, x, grad_out)` with the Floats of each vector and each unaligned element. Forward gets x twice.

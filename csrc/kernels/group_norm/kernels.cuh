@@ -1,8 +1,9 @@
 // The kernels of group norm, for either direction. plan.h describes the tiling.
 //
 // fused_tiles                        2 passes over memory forward and 3 backward. A block of up to 512 threads holds
-//                                    its tile in up to 113 KB of shared memory; a cluster of up to 8 shares the sums.
-//                                    Blocks are persistent, and load the next tile while they write the last.
+//                                    its tile in up to 113 KB of shared memory. A cluster of up to 8 shares the sums,
+//                                    or a cohort of up to the whole GPU. Blocks are persistent, and load the next tile
+//                                    while they write the last.
 // sum_tiles, join_tiles, map_tiles   3 and 5 passes, for groups too large for that.
 //
 // All threads have one role. No atomics are used.
@@ -11,6 +12,7 @@
 #include "kernels/common/cluster.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/residency.cuh"
+#include "kernels/group_norm/cohort.cuh"
 #include "kernels/group_norm/column.cuh"
 
 namespace torchweld::group_norm {
@@ -64,7 +66,9 @@ class TileWorker {
   }
 
   __device__ __forceinline__ void share_descriptions() const {
-    for_each_channel([&](int channel) { shared.channels[channel] = describe(channel); });
+#pragma unroll 1  // the last threads, since the first may be adding up sums
+    for (int channel = blockDim.x - 1 - threadIdx.x; channel < tile.channels.size(); channel += blockDim.x)
+      shared.channels[channel] = describe(channel);
   }
 
   // Calls `keep(channel, sums)` once for each channel. Their descriptions must be shared.
@@ -138,23 +142,20 @@ __device__ __forceinline__ Pair<double> group_means(const Params& params, const 
 
 // For one warp, a while before the whole block has to wait for them.
 template <class Pass>
-__device__ __forceinline__ void prefetch_descriptions(const Params& params, uint32_t block) {
-  const Tile tile(params.sizes, params.plan, block);
+__device__ __forceinline__ void prefetch_descriptions(const Params& params, const Tile& tile) {
 #pragma unroll 1
   for (int channel = tile.channels.begin + lane_index(); channel < tile.channels.end; channel += kWarpSize) {
     for (const AnyFloats* tensor : {&params.weight, &params.bias}) {
-      if (tensor->data)
-        prefetch(static_cast<const char*>(tensor->data) +
-                 int64_t{channel} * (tensor->dtype == Dtype::kFloat32 ? 4 : 2));
+      if (tensor->data) prefetch(static_cast<const char*>(tensor->data) + int64_t{channel} * size_of(tensor->dtype));
     }
     Pass::prefetch_description(params, tile.sample, channel, tile.pixels);
   }
 }
 
-template <class Pass, Layout kLayout>
+template <class Pass, Layout kLayout, bool kInCohort>
 __global__ void __maxnreg__(96) fused_tiles(const __grid_constant__ Params params, uint32_t tiles) {
   using Worker = TileWorker<Pass, kLayout, true>;
-  const int splits = params.plan.splits, group_channels = params.sizes.group_channels();
+  const int cluster = kInCohort ? 1 : params.plan.splits, group_channels = params.plan.group_channels;
   Worker worker(params, blockIdx.x);
   worker.column.start_loading(0);
   worker.share_descriptions();
@@ -162,38 +163,50 @@ __global__ void __maxnreg__(96) fused_tiles(const __grid_constant__ Params param
   __syncthreads();
 
 #pragma unroll 1
-  for (uint32_t following = blockIdx.x + gridDim.x, set = 1;; following += gridDim.x, set ^= 1) {
+  for (uint32_t following = blockIdx.x + gridDim.x, round = 0;; following += gridDim.x, ++round) {
     const Tile& tile = worker.tile;
     const SharedArrays& shared = worker.shared;
     const bool is_last = following >= tiles;
-    if (!is_last && threadIdx.x >= blockDim.x - kWarpSize) prefetch_descriptions<Pass>(params, following);
-    worker.sum([&](int channel, const Pair<double>& sums) { shared.tile_sums[channel] = sums; });
-    if (splits > 1) arrive_at_cluster_with_shared();
-    Worker next(params, min(following, tiles - 1), set);
-    if (is_last) {
-      next.column.drop();
-      let_next_kernel_start();
-    } else {
-      next.share_descriptions();
-    }
-    splits > 1 ? wait_for_cluster() : __syncthreads();
-
-    worker.for_each_channel([&](int channel) {
-      Pair<double> sums{};
-      stream<kPortableCluster>(
-          0, splits, 1, [&](int split) { return in_block(shared.tile_sums, split)[channel]; },
-          [&](int, const Pair<double>& of_split) { sums = sums + of_split; });
-      shared.shares[channel] = Pass::share_of_group(shared.channels[channel], sums);
-      if (tile.split == 0) Pass::keep_channel_sums(params, tile.sample, tile.channels.begin + channel, sums);
+    // While the tile is on its way, all that can be is done for the next.
+    Worker next(params, min(following, tiles - 1), ~round % 2);
+    if (is_last) next.column.drop();
+    next.column.pin();
+    if (!is_last && threadIdx.x >= blockDim.x - kWarpSize) prefetch_descriptions<Pass>(params, next.tile);
+    worker.sum([&](int channel, const Pair<double>& sums) {
+      shared.tile_sums[channel] = cluster > 1 ? sums : Pass::share_of_group(shared.channels[channel], sums);
+      if (cluster == 1)
+        Pass::keep_channel_sums(params, tile.sample * params.plan.splits + tile.split, tile.channels.begin + channel,
+                                sums);
     });
+    if (cluster > 1) arrive_at_cluster_with_shared();
+    if constexpr (kInCohort) {
+      __syncthreads();
+      Cohort(params, tile, round).post(shared.tile_sums);
+    }
+    is_last ? let_next_kernel_start() : next.share_descriptions();
+    next.column.prefetch();
+    if constexpr (kInCohort) Cohort(params, tile, round).receive(shared.shares);
+    if (cluster > 1) {
+      wait_for_cluster();
+      worker.for_each_channel([&](int channel) {
+        Pair<double> sums{};
+        stream<kPortableCluster>(
+            0, cluster, 1, [&](int split) { return in_block(shared.tile_sums, split)[channel]; },
+            [&](int, const Pair<double>& of_split) { sums = sums + of_split; });
+        shared.shares[channel] = Pass::share_of_group(shared.channels[channel], sums);
+        if (tile.split == 0) Pass::keep_channel_sums(params, tile.sample, tile.channels.begin + channel, sums);
+      });
+    }
     __syncthreads();
-    if (is_last && splits > 1) arrive_at_cluster_relaxed();
+    if (is_last && cluster > 1) arrive_at_cluster_relaxed();
 
+    const Pair<double>* shares = cluster > 1 || kInCohort ? shared.shares : shared.tile_sums;
     const auto terms_of = [&](int channel) {
       const int first = params.plan.by_group_channels.quotient(channel) * group_channels;
       Pair<double> sums{};
 #pragma unroll 5
-      for (int member = 0; member < group_channels; ++member) sums = sums + shared.shares[first + member];
+      for (int member = 0; member < (kInCohort ? params.plan.parts() : group_channels); ++member)
+        sums = sums + shares[first + member];
       const auto group = Pass::finish_group(params, shared.channels[channel], group_means(params, sums));
       const bool needed_by_backward = Pass::kInputs == 1;
       if (needed_by_backward && tile.split == 0 && channel == first) {
@@ -204,9 +217,10 @@ __global__ void __maxnreg__(96) fused_tiles(const __grid_constant__ Params param
     };
     worker.map(terms_of, &next.column);
     if (is_last) break;
-    worker = next;
+    // Vectors of channels leave no registers to hold all of `next` meanwhile.
+    worker = kLayout == Layout::kPixelVectors ? next : Worker(params, pinned(following), ~round % 2);
   }
-  if (splits > 1) wait_for_cluster();  // the others may still be reading this block's sums
+  if (cluster > 1) wait_for_cluster();  // the others may still be reading this block's sums
 }
 
 template <class Pass, Layout kLayout>
@@ -270,14 +284,20 @@ __global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) map_tiles(const __gr
 template <class Pass, Layout kLayout>
 cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
   const Plan& plan = params.plan;
-  Grid grid{plan.blocks(params.sizes), plan.threads, plan.shared_bytes(), plan.fused ? plan.splits : 1};
+  Grid grid{plan.blocks(params.sizes), plan.threads, plan.shared_bytes(), plan.cluster()};
   if (plan.fused) {
     const int64_t tiles = grid.blocks;
     if (tiles > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
+    constexpr bool kHasCohorts = kLayout != Layout::kChannelScalars;
+    const auto kernel = plan.cohorts > 0 ? fused_tiles<Pass, kLayout, kHasCohorts> : fused_tiles<Pass, kLayout, false>;
     int resident = 0;
-    TORCHWELD_TRY(count_resident(reinterpret_cast<const void*>(fused_tiles<Pass, kLayout>), grid, resident));
-    grid.blocks = std::min(tiles, int64_t{resident} * plan.splits);
-    return launch(fused_tiles<Pass, kLayout>, grid, stream, params, tiles);
+    TORCHWELD_TRY(count_resident(reinterpret_cast<const void*>(kernel), grid, resident));
+    grid.blocks = std::min(tiles, int64_t{plan.cohorts > 0 ? plan.cohorts : resident} * plan.splits);
+    if (plan.cohorts > 0) {
+      grid.starts_whole = true;
+      TORCHWELD_TRY(cudaMemsetAsync(params.workspace, 0, params.offsets.channel_sums, stream));
+    }
+    return launch(kernel, grid, stream, params, tiles);
   }
 
   const int team = static_cast<int>(std::bit_floor<unsigned>(std::min(plan.splits, kWarpSize)));

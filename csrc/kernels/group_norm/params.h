@@ -21,6 +21,7 @@ struct Params {
   void* result;       // out, or the input's gradient
   float* statistics;  // [batch, groups, 3]: the rounded mean, what that rounding lost, and 1 / deviation
   void* workspace;
+  Workspace offsets;  // with `plan`
 
   // Backward only.
   const void* grad_out;

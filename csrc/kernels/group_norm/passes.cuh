@@ -40,9 +40,21 @@ __device__ __forceinline__ GroupStatistics& statistics_of(const Params& params, 
   return reinterpret_cast<GroupStatistics*>(params.statistics)[sample * params.sizes.groups + group];
 }
 
+// In 16 bits, SiLU comes from tanh(z / 2). Its scale and shift are then halved, which spares each element a product or
+// two.
+template <class T, Activation kActivation>
+constexpr bool kHalvesTerms = sizeof(T) == 2 && kActivation == Activation::kSilu;
+
+template <bool kHalved>
 __device__ __forceinline__ Terms norm_terms(const Channel& channel, const GroupStatistics& group) {
-  const float scale = group.inverse_deviation * channel.weight;
-  return {group.mean, scale, channel.bias - group.mean_rest * scale};
+  const float unit = kHalved ? 0.5f : 1.f, scale = group.inverse_deviation * (unit * channel.weight);
+  return {group.mean, scale, unit * channel.bias - group.mean_rest * scale};
+}
+
+// 2 `half_factor` times the slope of SiLU at 2 `half_z`.
+__device__ __forceinline__ float scaled_silu_slope(float half_z, float half_factor) {
+  const float tanh = fast_tanh(half_z), gate = fmaf(tanh, half_factor, half_factor);
+  return fmaf(gate, fmaf(-half_z, tanh, half_z), gate);
 }
 
 __device__ __forceinline__ int64_t offset_of(const Sizes& sizes, int64_t sample, int channel, int pixel) {
@@ -68,6 +80,7 @@ struct ForwardPass {
   using SummingPass = ForwardPass<T, Activation::kNone>;
   using JoiningPass = SummingPass;
   static constexpr int kInputs = 1;
+  static constexpr bool kHalved = kHalvesTerms<T, kActivation>;
 
   // The group's first element, and three of the channel's among the `pixels` that the block takes.
   __device__ __forceinline__ static std::array<const T*, 4> probes(const Params& params, int64_t sample, int channel,
@@ -126,11 +139,12 @@ struct ForwardPass {
   }
 
   __device__ __forceinline__ static Terms mapping_terms(const Channel& channel, const Group& group) {
-    return norm_terms(channel, group);
+    return norm_terms<kHalved>(channel, group);
   }
 
   __device__ __forceinline__ static float map(const Terms& terms, float x, float /*grad_out*/) {
-    return activate<T, kActivation>(fmaf(x - terms.center, terms.scale, terms.shift));
+    const float z = fmaf(x - terms.center, terms.scale, terms.shift);
+    return kHalved ? fmaf(z, fast_tanh(z), z) : activate<T, kActivation>(z);
   }
 };
 
@@ -142,6 +156,7 @@ struct BackwardPass {
   using SummingPass = BackwardPass;
   using JoiningPass = BackwardPass<float, Activation::kNone>;
   static constexpr int kInputs = 2;
+  static constexpr bool kHalved = kHalvesTerms<T, kActivation>;
 
   __device__ __forceinline__ static void prefetch_description(const Params& params, int64_t sample, int channel,
                                                               Range /*pixels*/) {
@@ -155,12 +170,12 @@ struct BackwardPass {
   }
 
   __device__ __forceinline__ static Terms summing_terms(const Channel& channel) {
-    return norm_terms(channel, channel.group);
+    return norm_terms<kHalved>(channel, channel.group);
   }
 
   __device__ __forceinline__ static Pair<float> summands(const Terms& terms, float x, float grad_out) {
-    const float d = x - terms.center,
-                dz = through_activation<T, kActivation>(grad_out, fmaf(d, terms.scale, terms.shift));
+    const float d = x - terms.center, z = fmaf(d, terms.scale, terms.shift);
+    const float dz = kHalved ? grad_out * scaled_silu_slope(z, 0.5f) : through_activation<T, kActivation>(grad_out, z);
     return {dz, dz * d};
   }
 
@@ -170,7 +185,7 @@ struct BackwardPass {
 
   __device__ __forceinline__ static void keep_channel_sums(const Params& params, int64_t sample, int channel,
                                                            const Pair<double>& sums) {
-    Pair<float>* kept = scratch<float>(params, Workspace(params.sizes, params.plan, true).channel_sums);
+    Pair<float>* kept = scratch<float>(params, params.offsets.channel_sums);
     kept[sample * params.sizes.channels + channel] = {static_cast<float>(sums.first), static_cast<float>(sums.second)};
   }
 
@@ -183,22 +198,22 @@ struct BackwardPass {
   }
 
   __device__ __forceinline__ static Group& stored_group(const Params& params, int64_t sample, int group) {
-    return scratch<float>(params,
-                          Workspace(params.sizes, params.plan, true).group_means)[sample * params.sizes.groups + group];
+    return scratch<float>(params, params.offsets.group_means)[sample * params.sizes.groups + group];
   }
 
   __device__ __forceinline__ static Terms mapping_terms(const Channel& channel, const Group& means) {
     const GroupStatistics& group = channel.group;
-    Terms terms = norm_terms(channel, group);
+    Terms terms = norm_terms<kHalved>(channel, group);
     terms.slope = -group.inverse_deviation * (group.inverse_deviation * means.second);
     terms.offset = -group.inverse_deviation * means.first - group.mean_rest * terms.slope;
     return terms;
   }
 
   __device__ __forceinline__ static float map(const Terms& terms, float x, float grad_out) {
-    const float d = x - terms.center,
-                dz = through_activation<T, kActivation>(grad_out, fmaf(d, terms.scale, terms.shift));
-    return fmaf(dz, terms.scale, fmaf(d, terms.slope, terms.offset));
+    const float d = x - terms.center, z = fmaf(d, terms.scale, terms.shift);
+    const float through_group = fmaf(d, terms.slope, terms.offset);
+    return kHalved ? fmaf(grad_out, scaled_silu_slope(z, terms.scale), through_group)
+                   : fmaf(through_activation<T, kActivation>(grad_out, z), terms.scale, through_group);
   }
 };
 

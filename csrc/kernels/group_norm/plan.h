@@ -37,9 +37,13 @@ constexpr int kSharedBytesPerChannel = 124;
 
 struct Plan {
   Layout layout;
-  // Fused: a tile spans whole groups and its splits form a cluster, so one kernel reads the input once.
+  // Fused: a tile spans whole groups and its splits run at once, so one kernel reads the input once.
   // Otherwise one kernel sums tiles, a second joins the sums, and a third reads the input again.
   bool fused;
+  // The splits of a fused tile form a cluster, or else one of so many cohorts, which meet through global memory.
+  int cohorts;
+  int part_bits;  // 2 to this many warps share the reading of a group's posts
+  int group_channels, tile_groups;
   int column_channels;
   int tile_channels, channel_tiles;
   int tile_pixels, splits;
@@ -50,12 +54,17 @@ struct Plan {
   TORCHWELD_HOST_DEVICE int columns() const { return tile_channels / column_channels; }
   TORCHWELD_HOST_DEVICE int stash_bytes() const { return stash_vectors * threads * 16; }
   TORCHWELD_HOST_DEVICE int lane_sum_bytes() const { return threads * column_channels * 8; }
+  TORCHWELD_HOST_DEVICE int parts() const { return 1 << part_bits; }
+  int cluster() const { return fused && cohorts == 0 ? splits : 1; }
+  // How many sums each channel of a sample leaves for its parameters' gradients.
+  int kept_sums() const { return cohorts > 0 ? splits : 1; }
   int shared_bytes() const { return stash_bytes() + lane_sum_bytes() + tile_channels * kSharedBytesPerChannel; }
   int64_t blocks(const Sizes& sizes) const { return sizes.batch * channel_tiles * splits; }
 };
 
 struct Hardware {
   int multiprocessors, largest_cluster, shared_bytes;
+  bool is_whole = true;  // false once a launch has shown that only some multiprocessors are ours
 };
 
 namespace planning {
@@ -89,22 +98,41 @@ inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int threa
   plan.by_channel_tiles = Divisor::of(plan.channel_tiles);
   plan.by_lanes = Divisor::of(plan.lanes);
   plan.by_columns = Divisor::of(plan.columns());
+  plan.group_channels = sizes.group_channels();
+  plan.tile_groups = tile_channels / plan.group_channels;
   plan.by_group_channels = Divisor::of(sizes.group_channels());
   return plan;
 }
 
-inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  // Large tiles pay best for a block's barriers. 320 threads suit the common 10, 20, 40 or 80 channels of a group.
-  constexpr int kThreads = 320, kSmallTileBytes = 16 * 1024, kGoodTileBytes = 90 * 1024, kSectorBytes = 32;
-  const int element_bytes = size_of(sizes.dtype);
-  const int64_t channel_bytes = int64_t{sizes.pixels} * element_bytes * inputs;
-  // With channels innermost, a tile's part of a pixel should fill whole sectors.
-  const int64_t sector_channels = sizes.channels_last ? kSectorBytes / element_bytes : 1;
-  const int64_t unit = std::min<int64_t>(std::lcm(sizes.group_channels(), sector_channels), sizes.channels);
+// Large tiles pay best for a block's barriers. 320 threads suit the common 10, 20, 40 or 80 channels of a group.
+constexpr int kFusedThreads = 320;
+// Two blocks must share a Hopper SM, so that one's loads overlap the other's stores.
+constexpr int kMostFusedBytes = 113 * 1024;
+
+// The fewest channels of a fused tile. With channels innermost, its part of a pixel should fill whole sectors.
+inline int64_t fused_unit(const Sizes& sizes) {
+  constexpr int kSectorBytes = 32;
+  const int64_t sector_channels = sizes.channels_last ? kSectorBytes / size_of(sizes.dtype) : 1;
+  return std::min<int64_t>(std::lcm(sizes.group_channels(), sector_channels), sizes.channels);
+}
+
+inline Plan arrange_fused(const Sizes& sizes, int inputs, int tile_channels, int splits, int thread_goal) {
+  Plan plan = arrange(sizes, tile_channels, splits, thread_goal);
+  plan.fused = true;
+  if (plan.layout != Layout::kChannelScalars) {
+    const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
+    plan.stash_vectors = inputs * ceil_div(loads, plan.lanes);
+  }
+  return plan;
+}
+
+inline std::optional<Plan> in_clusters(const Sizes& sizes, int inputs, const Hardware& hardware) {
+  constexpr int kSmallTileBytes = 16 * 1024, kGoodTileBytes = 90 * 1024;
+  const int64_t channel_bytes = int64_t{sizes.pixels} * size_of(sizes.dtype) * inputs, unit = fused_unit(sizes);
   if (unit > kMaxTileChannels) return std::nullopt;
 
-  const int64_t most_units =
-      std::min<int64_t>(ceil_div(sizes.channels, unit), std::max<int64_t>(1, kThreads * column_channels(sizes) / unit));
+  const int64_t most_units = std::min<int64_t>(ceil_div(sizes.channels, unit),
+                                               std::max<int64_t>(1, kFusedThreads * column_channels(sizes) / unit));
   const int64_t units =
       std::clamp<int64_t>(kSmallTileBytes / (unit * channel_bytes), 1, std::min(most_units, kMaxTileChannels / unit));
   const int tile_channels = static_cast<int>(std::min<int64_t>(units * unit, sizes.channels));
@@ -116,19 +144,54 @@ inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware&
           (tiles * splits < hardware.multiprocessors && bytes > splits * kSmallTileBytes))) {
     splits *= 2;
   }
-  // Two blocks must share a Hopper SM, so that one's loads overlap the other's stores.
-  const int most_bytes = std::min(113 * 1024, hardware.shared_bytes);
+  const int most_bytes = std::min(kMostFusedBytes, hardware.shared_bytes);
   if (bytes > int64_t{splits} * most_bytes) return std::nullopt;
 
   // Four blocks of half the size hide the barriers of short tiles better.
   const bool is_short = !sizes.channels_last && 2 * bytes <= splits * kGoodTileBytes;
-  Plan plan = arrange(sizes, tile_channels, splits, is_short ? kThreads / 2 : kThreads);
-  plan.fused = true;
-  if (plan.layout != Layout::kChannelScalars) {
-    const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
-    plan.stash_vectors = inputs * ceil_div(loads, plan.lanes);
-  }
+  const Plan plan = arrange_fused(sizes, inputs, tile_channels, splits, is_short ? kFusedThreads / 2 : kFusedThreads);
   return plan.shared_bytes() <= most_bytes ? std::optional(plan) : std::nullopt;
+}
+
+// As many cohorts as fit on the GPU, but none that would not save a round of tiles. With channels innermost, a tile
+// takes at least a cache line of each pixel.
+inline std::optional<Plan> in_cohorts(const Sizes& sizes, int inputs, const Hardware& hardware) {
+  constexpr int kMostGroups = 16;
+  const int64_t line_channels = sizes.channels_last ? kLineBytes / size_of(sizes.dtype) : 1;
+  const int64_t unit = std::min<int64_t>(round_up(line_channels, fused_unit(sizes)), sizes.channels);
+  const bool has_room =
+      hardware.is_whole && hardware.largest_cluster > 1 && hardware.shared_bytes >= 2 * kMostFusedBytes;
+  if (!has_room || layout_of(sizes) == Layout::kChannelScalars ||
+      unit > std::min<int64_t>(kFusedThreads / 2, int64_t{kMostGroups} * sizes.group_channels()))
+    return std::nullopt;
+
+  const int slots = 2 * hardware.multiprocessors;
+  const int64_t tiles = sizes.batch * ceil_div(sizes.channels, unit);
+  const int64_t fitting = int64_t{slots} * kMostFusedBytes / (unit * sizes.pixels * size_of(sizes.dtype) * inputs);
+  for (int64_t most_cohorts = std::min<int64_t>({fitting, tiles, slots}); most_cohorts > 0; --most_cohorts) {
+    const int cohorts = static_cast<int>(ceil_div(tiles, ceil_div(tiles, most_cohorts)));
+    Plan plan = arrange_fused(sizes, inputs, static_cast<int>(unit), slots / cohorts, kFusedThreads);
+    plan.cohorts = cohorts;
+    const int parts = std::min({plan.threads / 32 / plan.tile_groups, plan.group_channels, ceil_div(plan.splits, 32)});
+    plan.part_bits = std::bit_width(unsigned(parts) / 2);
+    if (plan.shared_bytes() <= kMostFusedBytes) return plan;
+  }
+  return std::nullopt;
+}
+
+// Each way is taken where it measured fastest.
+inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
+  constexpr int64_t kLeastCohortElements = 1 << 21, kMostBackwardPosts = 256;
+  const std::optional<Plan> clustered = in_clusters(sizes, inputs, hardware);
+  const bool is_small = sizes.batch * sizes.channels * sizes.pixels < kLeastCohortElements;
+  if (clustered && (!sizes.channels_last || is_small || clustered->splits == 1)) return clustered;
+
+  const std::optional<Plan> plan = in_cohorts(sizes, inputs, hardware);
+  if (!plan) return clustered;
+  const bool meets_slowly = sizes.channels_last && inputs == 2 &&
+                            plan->tile_groups * plan->splits > kMostBackwardPosts &&
+                            sizes.batch * plan->channel_tiles > 2 * plan->cohorts;
+  return meets_slowly ? clustered : plan;
 }
 
 inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
@@ -206,15 +269,18 @@ struct Tile {
 };
 
 // Byte offsets of the scratch arrays. Each holds pairs of numbers. Unless the plan is fused, the tiles' sums come
-// first: double [batch, channels, splits].
+// first: double [batch, channels, splits]. If it has cohorts, their posts do: double [2, cohorts, tile's groups,
+// splits].
 struct Workspace {
-  int64_t channel_sums;  // float [batch, channels], in backward
-  int64_t group_means;   // float [batch, groups], in backward unless fused
-  int64_t bytes;
+  int64_t channel_sums = 0;  // float [batch, kept sums, channels], in backward
+  int64_t group_means = 0;   // float [batch, groups], in backward unless fused
+  int64_t bytes = 0;
 
-  TORCHWELD_HOST_DEVICE Workspace(const Sizes& sizes, const Plan& plan, bool backward)
-      : channel_sums(plan.fused ? 0 : sizes.batch * sizes.channels * plan.splits * 16),
-        group_means(channel_sums + (backward ? sizes.batch * sizes.channels * 8 : 0)),
+  Workspace() = default;
+  Workspace(const Sizes& sizes, const Plan& plan, bool backward)
+      : channel_sums((plan.fused ? 2 * plan.cohorts * plan.tile_groups : sizes.batch * sizes.channels) * plan.splits *
+                     16),
+        group_means(channel_sums + (backward ? sizes.batch * plan.kept_sums() * sizes.channels * 8 : 0)),
         bytes(group_means + (backward && !plan.fused ? sizes.batch * sizes.groups * 8 : 0)) {}
 };
 

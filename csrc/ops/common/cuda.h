@@ -27,12 +27,22 @@ class CudaScope {
 
   template <class Params>
   void launch(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params) const {
-    const cudaError_t status =
-        launcher ? launcher(params, c10::cuda::getCurrentCUDAStream()) : cudaErrorNoKernelImageForDevice;
-    TORCH_CHECK(status == cudaSuccess, "torchweld: a kernel launch failed: ", cudaGetErrorString(status));
+    check(launcher ? launcher(params, c10::cuda::getCurrentCUDAStream()) : cudaErrorNoKernelImageForDevice);
+  }
+
+  // Gives false if a grid that must start whole finds too little room, as in a context with part of the GPU.
+  template <class Params>
+  bool launch_if_it_fits(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params) const {
+    const cudaError_t status = launcher(params, c10::cuda::getCurrentCUDAStream());
+    if (status != cudaErrorCooperativeLaunchTooLarge) check(status);
+    return status == cudaSuccess;
   }
 
  private:
+  static void check(cudaError_t status) {
+    TORCH_CHECK(status == cudaSuccess, "torchweld: a kernel launch failed: ", cudaGetErrorString(status));
+  }
+
   c10::cuda::CUDAGuard guard_;
   Gpu gpu_;
 };

@@ -20,21 +20,31 @@ Activation activation_of(std::optional<std::string_view> name) {
   return name == "silu" ? Activation::kSilu : name == "gelu" ? Activation::kGelu : Activation::kRelu;
 }
 
+bool plan_and_launch(const CudaScope& cuda, const Hardware& hardware, Params& params, const Tensor& input) {
+  const bool backward = params.grad_out != nullptr;
+  params.row_plan = plan_rows(params.sizes, hardware);
+  const bool by_rows = params.row_plan.team > 0;
+  if (!by_rows) {
+    params.plan = plan_launch(params.sizes, backward, hardware);
+    params.offsets = {params.sizes, params.plan, backward};
+  }
+  const int64_t scratch_bytes =
+      by_rows ? params.row_plan.workspace_bytes(params.sizes, backward) : params.offsets.bytes;
+  const Tensor scratch = scratch_bytes > 0 ? workspace(scratch_bytes, input) : Tensor();
+  params.workspace = scratch.defined() ? scratch.data_ptr() : nullptr;
+  return cuda.launch_if_it_fits(backward ? launch_backward : launch_forward, params);
+}
+
 // Completes `params`, whose direction-specific members are set, and launches.
 void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& result, const Tensor& statistics) {
   const Tensor input = laid_out_like(result, call.input);
   const Tensor weight = contiguous_or_undefined(call.weight), bias = contiguous_or_undefined(call.bias);
-  const bool backward = params.grad_out != nullptr;
   params.sizes = {.batch = input.size(0),
                   .channels = static_cast<int>(input.size(1)),
                   .pixels = static_cast<int>(call.pixels()),
                   .groups = static_cast<int>(call.num_groups),
                   .channels_last = call.channels_last() || call.pixels() == 1,
                   .dtype = dtype_of(input)};
-  const Hardware hardware{cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes};
-  params.row_plan = plan_rows(params.sizes, hardware);
-  const bool by_rows = params.row_plan.team > 0;
-  if (!by_rows) params.plan = plan_launch(params.sizes, backward, hardware);
   params.activation = activation_of(call.activation);
   params.eps = static_cast<float>(call.eps);
   params.share_of_element = 1 / (static_cast<double>(params.sizes.group_channels()) * params.sizes.pixels);
@@ -43,11 +53,11 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& r
   params.bias = any_floats(bias);
   params.result = result.data_ptr();
   params.statistics = statistics.data_ptr<float>();
-  const int64_t scratch_bytes = by_rows ? params.row_plan.workspace_bytes(params.sizes, backward)
-                                        : Workspace(params.sizes, params.plan, backward).bytes;
-  const Tensor scratch = scratch_bytes > 0 ? workspace(scratch_bytes, input) : Tensor();
-  params.workspace = scratch.defined() ? scratch.data_ptr() : nullptr;
-  cuda.launch(backward ? launch_backward : launch_forward, params);
+  Hardware hardware{cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes};
+  if (plan_and_launch(cuda, hardware, params, input)) return;
+  hardware.is_whole = false;
+  const bool has_launched = plan_and_launch(cuda, hardware, params, input);
+  TORCH_INTERNAL_ASSERT(has_launched);
 }
 
 Results cuda_forward(const Call& call) {
