@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "check.h"
-#include "kernels/group_norm/plan.h"
+#include "kernels/group_norm/planning.h"
 
 namespace {
 

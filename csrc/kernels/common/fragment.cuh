@@ -159,6 +159,11 @@ __device__ __forceinline__ auto load_fragment(const Tile<kTileRows, kTileColumns
   return fragment;
 }
 
+// Transposes the 8 x 8 numbers of which each lane holds a pair.
+__device__ __forceinline__ void transpose_square(uint32_t& pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+}
+
 // The fragment's columns go to the places from 16 * first_step.
 template <bool kTransposed = false, class T, int kColumns, class AnyTile>
 __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& fragment, AnyTile& tile, int first,
@@ -168,7 +173,7 @@ __device__ __forceinline__ void store_fragment(const Fragment<T, kColumns>& frag
   for (int index = 0; index < kColumns / 4; ++index) {
     const int across = first + index % 2 * 8, along = 16 * first_step + index / 2 * 8, row = lane_index() / kQuad;
     uint32_t pair = fragment.pairs[index];
-    if constexpr (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    if constexpr (kTransposed) transpose_square(pair);
     const uint32_t offset = kTransposed ? AnyTile::moved(AnyTile::offset(row, across), along, 0)
                                         : AnyTile::moved(AnyTile::offset(across + row, 0), 0, along);
     reinterpret_cast<uint32_t*>(tile.pieces)[offset / 4 + lane_index() % kQuad] = pair;

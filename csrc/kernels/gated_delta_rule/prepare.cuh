@@ -1,6 +1,7 @@
 // Everything about a chunk that does not depend on the state: M, P and the factors of chunks.cuh.
 //
 // Tiling:  a block for each chunk and value head; up to five blocks share an SM and hide each other's latency.
+//          Beside the scans, the blocks are persistent.
 // Roles:   one warpgroup. At first, warp 1 loads q and k, warp 2 reads beta, and warp 3 sums the gates.
 // Memory:  q and k, 32 KB at K = 128, which then hold the results; 2 KB of factors.
 #pragma once
@@ -108,7 +109,7 @@ __device__ __forceinline__ Fragment<float16, kChunk> eliminate_square(const Accu
   for (int round = 0; round < kWarpRounds; ++round) {
     Fragment<float16, kSquare> pivots = to_fragment<float16>(square);
 #pragma unroll
-    for (uint32_t& pair : pivots.pairs) asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    for (uint32_t& pair : pivots.pairs) transpose_square(pair);
     const auto left = in_lower_left(multipliers(square, beta), 0, round);
     mma<float16>(square.values, left.pairs, pivots.pairs[0], pivots.pairs[1]);
     mma<float16>(square.values + 4, left.pairs, 0, pivots.pairs[3]);

@@ -9,6 +9,8 @@
 // All threads have one role. No atomics are used.
 #pragma once
 
+#include <bit>
+
 #include "kernels/common/cluster.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/residency.cuh"

@@ -1,4 +1,4 @@
-// The launch shape of group norm, as a pure function of the sizes.
+// The launch shape of group norm. planning.h chooses it.
 //
 // A block takes a tile of one sample: a range of channels by a range of pixels. Each thread keeps one column of the
 // tile (a channel, or a vector of channels if they are innermost) and walks down its pixels beside the other lanes of
@@ -6,10 +6,7 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
-#include <numeric>
-#include <optional>
 
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
@@ -62,166 +59,6 @@ struct Plan {
   int64_t blocks(const Sizes& sizes) const { return sizes.batch * channel_tiles * splits; }
 };
 
-struct Hardware {
-  int multiprocessors, largest_cluster, shared_bytes;
-  bool is_whole = true;  // false once a launch has shown that only some multiprocessors are ours
-};
-
-namespace planning {
-
-constexpr int kLineBytes = 128;  // a warp that straddles cache lines moves half as much again
-
-inline int vector_size(const Sizes& sizes) { return 16 / size_of(sizes.dtype); }
-
-inline Layout layout_of(const Sizes& sizes) {
-  if (!sizes.channels_last) return Layout::kPixelVectors;
-  return sizes.channels % vector_size(sizes) == 0 ? Layout::kChannelVectors : Layout::kChannelScalars;
-}
-
-inline int column_channels(const Sizes& sizes) {
-  return layout_of(sizes) == Layout::kChannelVectors ? vector_size(sizes) : 1;
-}
-
-// Arranges about `thread_goal` threads over tiles of `tile_channels` that cut the pixels `splits` ways.
-inline Plan arrange(const Sizes& sizes, int tile_channels, int splits, int thread_goal) {
-  Plan plan{.layout = layout_of(sizes), .column_channels = column_channels(sizes), .tile_channels = tile_channels};
-  const int pixels_per_load = plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1;
-  plan.channel_tiles = ceil_div(sizes.channels, tile_channels);
-  plan.tile_pixels = round_up(ceil_div(sizes.pixels, splits),
-                              splits == 1 || sizes.channels_last ? pixels_per_load : kLineBytes / size_of(sizes.dtype));
-  plan.splits = ceil_div(sizes.pixels, plan.tile_pixels);
-  plan.lanes = std::clamp(thread_goal / plan.columns(), 1, plan.tile_pixels / pixels_per_load);
-  // The lanes of a channel are neighbours there, and add their sums by shuffles.
-  if (plan.layout == Layout::kPixelVectors) plan.lanes = static_cast<int>(std::bit_floor(unsigned(plan.lanes)));
-  plan.threads = round_up(plan.columns() * plan.lanes, 32);
-  plan.by_splits = Divisor::of(plan.splits);
-  plan.by_channel_tiles = Divisor::of(plan.channel_tiles);
-  plan.by_lanes = Divisor::of(plan.lanes);
-  plan.by_columns = Divisor::of(plan.columns());
-  plan.group_channels = sizes.group_channels();
-  plan.tile_groups = tile_channels / plan.group_channels;
-  plan.by_group_channels = Divisor::of(sizes.group_channels());
-  return plan;
-}
-
-// Large tiles pay best for a block's barriers. 320 threads suit the common 10, 20, 40 or 80 channels of a group.
-constexpr int kFusedThreads = 320;
-// Two blocks must share a Hopper SM, so that one's loads overlap the other's stores.
-constexpr int kMostFusedBytes = 113 * 1024;
-
-// The fewest channels of a fused tile. With channels innermost, its part of a pixel should fill whole sectors.
-inline int64_t fused_unit(const Sizes& sizes) {
-  constexpr int kSectorBytes = 32;
-  const int64_t sector_channels = sizes.channels_last ? kSectorBytes / size_of(sizes.dtype) : 1;
-  return std::min<int64_t>(std::lcm(sizes.group_channels(), sector_channels), sizes.channels);
-}
-
-inline Plan arrange_fused(const Sizes& sizes, int inputs, int tile_channels, int splits, int thread_goal) {
-  Plan plan = arrange(sizes, tile_channels, splits, thread_goal);
-  plan.fused = true;
-  if (plan.layout != Layout::kChannelScalars) {
-    const int loads = plan.tile_pixels / (plan.layout == Layout::kPixelVectors ? vector_size(sizes) : 1);
-    plan.stash_vectors = inputs * ceil_div(loads, plan.lanes);
-  }
-  return plan;
-}
-
-inline std::optional<Plan> in_clusters(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  constexpr int kSmallTileBytes = 16 * 1024, kGoodTileBytes = 90 * 1024;
-  const int64_t channel_bytes = int64_t{sizes.pixels} * size_of(sizes.dtype) * inputs, unit = fused_unit(sizes);
-  if (unit > kMaxTileChannels) return std::nullopt;
-
-  const int64_t most_units = std::min<int64_t>(ceil_div(sizes.channels, unit),
-                                               std::max<int64_t>(1, kFusedThreads * column_channels(sizes) / unit));
-  const int64_t units =
-      std::clamp<int64_t>(kSmallTileBytes / (unit * channel_bytes), 1, std::min(most_units, kMaxTileChannels / unit));
-  const int tile_channels = static_cast<int>(std::min<int64_t>(units * unit, sizes.channels));
-  const int64_t bytes = tile_channels * channel_bytes, tiles = sizes.batch * ceil_div(sizes.channels, tile_channels);
-
-  int splits = 1;
-  while (splits < hardware.largest_cluster &&
-         (bytes > splits * kGoodTileBytes ||
-          (tiles * splits < hardware.multiprocessors && bytes > splits * kSmallTileBytes))) {
-    splits *= 2;
-  }
-  const int most_bytes = std::min(kMostFusedBytes, hardware.shared_bytes);
-  if (bytes > int64_t{splits} * most_bytes) return std::nullopt;
-
-  // Four blocks of half the size hide the barriers of short tiles better.
-  const bool is_short = !sizes.channels_last && 2 * bytes <= splits * kGoodTileBytes;
-  const Plan plan = arrange_fused(sizes, inputs, tile_channels, splits, is_short ? kFusedThreads / 2 : kFusedThreads);
-  return plan.shared_bytes() <= most_bytes ? std::optional(plan) : std::nullopt;
-}
-
-// As many cohorts as fit on the GPU, but none that would not save a round of tiles. With channels innermost, a tile
-// takes at least a cache line of each pixel.
-inline std::optional<Plan> in_cohorts(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  constexpr int kMostGroups = 16;
-  const int64_t line_channels = sizes.channels_last ? kLineBytes / size_of(sizes.dtype) : 1;
-  const int64_t unit = std::min<int64_t>(round_up(line_channels, fused_unit(sizes)), sizes.channels);
-  const bool has_room =
-      hardware.is_whole && hardware.largest_cluster > 1 && hardware.shared_bytes >= 2 * kMostFusedBytes;
-  if (!has_room || layout_of(sizes) == Layout::kChannelScalars ||
-      unit > std::min<int64_t>(kFusedThreads / 2, int64_t{kMostGroups} * sizes.group_channels()))
-    return std::nullopt;
-
-  const int slots = 2 * hardware.multiprocessors;
-  const int64_t tiles = sizes.batch * ceil_div(sizes.channels, unit);
-  const int64_t fitting = int64_t{slots} * kMostFusedBytes / (unit * sizes.pixels * size_of(sizes.dtype) * inputs);
-  for (int64_t most_cohorts = std::min<int64_t>({fitting, tiles, slots}); most_cohorts > 0; --most_cohorts) {
-    const int cohorts = static_cast<int>(ceil_div(tiles, ceil_div(tiles, most_cohorts)));
-    Plan plan = arrange_fused(sizes, inputs, static_cast<int>(unit), slots / cohorts, kFusedThreads);
-    plan.cohorts = cohorts;
-    const int parts = std::min({plan.threads / 32 / plan.tile_groups, plan.group_channels, ceil_div(plan.splits, 32)});
-    plan.part_bits = std::bit_width(unsigned(parts) / 2);
-    if (plan.shared_bytes() <= kMostFusedBytes) return plan;
-  }
-  return std::nullopt;
-}
-
-// Each way is taken where it measured fastest.
-inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  constexpr int64_t kLeastCohortElements = 1 << 21, kMostBackwardPosts = 256;
-  const std::optional<Plan> clustered = in_clusters(sizes, inputs, hardware);
-  const bool is_small = sizes.batch * sizes.channels * sizes.pixels < kLeastCohortElements;
-  if (clustered && (!sizes.channels_last || is_small || clustered->splits == 1)) return clustered;
-
-  const std::optional<Plan> plan = in_cohorts(sizes, inputs, hardware);
-  if (!plan) return clustered;
-  const bool meets_slowly = sizes.channels_last && inputs == 2 &&
-                            plan->tile_groups * plan->splits > kMostBackwardPosts &&
-                            sizes.batch * plan->channel_tiles > 2 * plan->cohorts;
-  return meets_slowly ? clustered : plan;
-}
-
-inline Plan split(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  constexpr int kThreads = 256, kTilesForEachSm = 8, kLeastTileBytes = 16 * 1024, kMostTileBytes = 256 * 1024;
-  const int64_t element_bytes = size_of(sizes.dtype) * inputs;
-  const int64_t total_bytes = sizes.batch * sizes.channels * sizes.pixels * element_bytes;
-  const int64_t tile_bytes =
-      std::clamp<int64_t>(total_bytes / (kTilesForEachSm * hardware.multiprocessors), kLeastTileBytes, kMostTileBytes);
-
-  const int all_columns = sizes.channels / column_channels(sizes);
-  int64_t most_columns = kThreads / 2;
-  if (layout_of(sizes) == Layout::kChannelVectors) most_columns = all_columns % 16 == 8 ? 8 : 16;  // whole cache lines
-  if (layout_of(sizes) == Layout::kPixelVectors)
-    most_columns = std::clamp<int64_t>(tile_bytes / (sizes.pixels * element_bytes), 1, most_columns);
-  const int columns = ceil_div(all_columns, static_cast<int>(ceil_div(all_columns, most_columns)));
-  const int tile_channels = columns * column_channels(sizes);
-  const int64_t splits = ceil_div(int64_t{tile_channels} * sizes.pixels * element_bytes, tile_bytes);
-  Plan plan = arrange(sizes, tile_channels, static_cast<int>(std::min<int64_t>(splits, sizes.pixels)), kThreads);
-  plan.stash_vectors = plan.layout == Layout::kChannelScalars ? 0 : kRingVectors;
-  return plan;
-}
-
-}  // namespace planning
-
-inline Plan plan_launch(const Sizes& sizes, bool backward, const Hardware& hardware) {
-  const int inputs = backward ? 2 : 1;
-  const std::optional<Plan> fused = planning::fused(sizes, inputs, hardware);
-  return fused ? *fused : planning::split(sizes, inputs, hardware);
-}
-
 constexpr int kRowThreads = 256;
 
 // An input without pixels would make tiles of a few bytes, so its groups are taken as rows if a warp can hold one.
@@ -235,18 +72,6 @@ struct RowPlan {
     return backward * int64_t{runs} * sizes.channels * 8;
   }
 };
-
-inline RowPlan plan_rows(const Sizes& sizes, const Hardware& hardware) {
-  constexpr int kBlocksForEachSm = 8, kMostTurns = 1024;
-  const int load_size = sizes.group_channels() % planning::vector_size(sizes) == 0 ? planning::vector_size(sizes) : 1;
-  if (sizes.pixels > 1 || sizes.group_channels() > 32 * load_size) return {};
-  const int team = static_cast<int>(std::bit_ceil(unsigned(sizes.group_channels() / load_size)));
-  const int64_t all_turns = ceil_div(sizes.batch, kRowThreads / team);
-  const int64_t turns =
-      std::clamp<int64_t>(ceil_div(all_turns * sizes.groups, kBlocksForEachSm * hardware.multiprocessors), 1,
-                          std::min<int64_t>(all_turns, kMostTurns));
-  return {load_size, team, static_cast<int>(turns), static_cast<int>(ceil_div(all_turns, turns))};
-}
 
 // The part of the input that one block takes.
 struct Tile {
@@ -269,8 +94,7 @@ struct Tile {
 };
 
 // Byte offsets of the scratch arrays. Each holds pairs of numbers. Unless the plan is fused, the tiles' sums come
-// first: double [batch, channels, splits]. If it has cohorts, their posts do: double [2, cohorts, tile's groups,
-// splits].
+// first: double [batch, channels, splits]. Cohorts have their posts there: double [2, cohorts, groups, splits].
 struct Workspace {
   int64_t channel_sums = 0;  // float [batch, kept sums, channels], in backward
   int64_t group_means = 0;   // float [batch, groups], in backward unless fused

@@ -157,7 +157,10 @@ template <class Visit>
 void for_each_seeing_block(const Call& call, const Part& part, const Visit& visit) {
   constexpr int64_t kFewestQueries = 32, kMostQueries = 128;
   const int64_t scores_per_query = part.batch_entries * call.q.size(2) * part.sequence.k_length;
-  const int64_t queries = std::clamp(4 * items_per_block(scores_per_query), kFewestQueries, kMostQueries);
+  // In a narrow band, most of a tall block's scores are masked.
+  const Band band = call.geometry().band;
+  const bool is_narrow = call.q.is_cpu() && int64_t{band.left} + band.right < kMostQueries;
+  const int64_t queries = std::clamp(4 * items_per_block(scores_per_query), kFewestQueries, kMostQueries >> is_narrow);
   for_each_block(part.sequence.q_length, queries, [&](int64_t start, int64_t length) {
     const Block block(call, part, start, length);
     if (block.sees_keys()) visit(block);

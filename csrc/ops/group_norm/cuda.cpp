@@ -1,6 +1,7 @@
 // group_norm on CUDA tensors: routing, workspaces and launches.
 #include "ops/common/cuda.h"
 #include "kernels/group_norm/params.h"
+#include "kernels/group_norm/planning.h"
 #include "ops/group_norm/shapes.h"
 
 namespace torchweld::group_norm {

@@ -4,8 +4,8 @@
 // Shared memory: two stages of 16 + 16 KB, which also serve as staging at the end.
 #include "kernels/common/warp_gemm.cuh"
 #include "kernels/moe/epilogue.cuh"
-#include "kernels/moe/gather.cuh"
 #include "kernels/moe/jobs.h"
+#include "kernels/moe/sm80/gather.cuh"
 
 namespace torchweld::moe {
 namespace {

@@ -9,7 +9,7 @@ namespace torchweld::moe {
 // Names up to 32 rows of a matrix, one in each lane. A missing one reads as zeros.
 class RowList {
  public:
-  __device__ __forceinline__ explicit RowList(int row = -1) : row_(row) {}
+  __device__ __forceinline__ RowList() : row_(-1) {}
 
   // `count` rows from `first`, or the tokens of those rows.
   __device__ __forceinline__ RowList(const int* token_of_row, int first, int count) : row_(-1) {
