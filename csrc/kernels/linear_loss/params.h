@@ -64,6 +64,18 @@ struct ScaleParams {
   int64_t scale_stride;  // from row to row
 };
 
+// Fills the tensors of a TokenTerms, which ops/linear_loss/batch.h describes.
+struct TokenParams {
+  int64_t tokens, classes, ignore_index;
+  const int64_t* given_target;  // null: all tokens count
+  float inverse_temperature, of_target;
+  bool* ignored;
+  int64_t* target;  // null: only whether a token is ignored matters
+  float *one_where_counted, *inverse_temperatures, *coefficients;
+  float *divisor, *zero, *one;
+};
+
+cudaError_t launch_describe_tokens(const TokenParams& params, cudaStream_t stream);
 // A scan takes all classes.
 cudaError_t launch_softmax_scan(const SoftmaxParams& params, cudaStream_t stream);
 cudaError_t launch_softmax_gradient(const SoftmaxParams& params, cudaStream_t stream);

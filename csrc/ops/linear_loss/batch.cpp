@@ -1,5 +1,7 @@
 #include "ops/linear_loss/batch.h"
 
+#include <utility>
+
 #include "kernels/linear_loss/columns.h"
 
 namespace torchweld::linear_loss {
@@ -24,20 +26,18 @@ Tensor wide_or_undefined(const Call& call, const OptionalTensor& tensor) {
 
 }  // namespace
 
-Batch::Batch(const Call& call)
+Batch::Batch(const Call& call, DescribeTokens describe)
     : call(call),
       weight(for_blas(call.weight)),
       bias(wide_or_undefined(call, call.bias)),
       class_weight(wide_or_undefined(call, call.class_weight)) {
   const int64_t all_tokens = call.tokens().expect_int();
   const Tensor given = is_given(call.target) ? shaped(*call.target, {all_tokens}).to(at::kLong) : Tensor();
-  ignored =
-      given.defined() ? given == call.ignore_index : at::zeros({all_tokens}, call.hidden.options().dtype(at::kBool));
-  if (call.skip_ignored && given.defined()) {
-    const Tensor counted = ignored.logical_not().nonzero().squeeze(1);
-    if (counted.numel() < all_tokens) positions_ = counted;
+  if (describe && !call.skip_ignored) {
+    TokenTerms::operator=(describe(call, given, of_target()));
+  } else {
+    describe_by_operators(given);
   }
-  ignored = select(ignored).contiguous();
 
   const auto as_matrix = [&](const Tensor& states) {
     return for_blas(select(shaped(states, {all_tokens, states.size(-1)})));
@@ -46,15 +46,12 @@ Batch::Batch(const Call& call)
   if (call.has_teacher()) {
     teacher_hidden = as_matrix(*call.teacher_hidden);
     teacher_weight = for_blas(*call.teacher_weight);
-  } else {
-    given_target_ = select(given);
-    target = given_target_.clamp(0, classes() - 1).contiguous();
   }
 
-  inverse_temperature = at::full({tokens()}, 1 / call.temperature, call.wide());
   if (is_given(call.token_temperature)) {
     token_temperature_ = select(shaped(*call.token_temperature, {all_tokens})).masked_fill(ignored, 1);
     inverse_temperature.div_(token_temperature_);
+    plain_values.reset();
   }
 
   if (call.label_smoothing > 0) {
@@ -62,14 +59,29 @@ Batch::Batch(const Call& call)
     class_weight_sum = class_weight.sum();
   }
   if (call.reduction == "mean") {
-    z_divisor_ = class_divisor_ = given.defined() ? one_where_counted().sum().clamp_min_(1)
-                                                  : at::full({}, std::max<int64_t>(tokens(), 1), call.wide());
+    class_divisor_ = count;
     if (is_given(call.class_weight)) class_divisor_ = weight_of_targets().sum().masked_fill_(ignored.all(), 1);
   }
 }
 
+void Batch::describe_by_operators(const Tensor& given) {
+  ignored = given.defined() ? given == call.ignore_index
+                            : at::zeros({call.tokens().expect_int()}, call.hidden.options().dtype(at::kBool));
+  if (call.skip_ignored && given.defined()) {
+    const Tensor found = ignored.logical_not().nonzero().squeeze(1);
+    if (found.numel() < call.tokens().expect_int()) positions_ = found;
+  }
+  ignored = select(ignored).contiguous();
+  if (!call.has_teacher()) {
+    given_target_ = select(given);
+    target = given_target_.clamp(0, classes() - 1).contiguous();
+  }
+  inverse_temperature = at::full(ignored.sizes(), 1 / call.temperature, call.wide());
+  if (call.reduction == "mean") count = one_where_counted().sum().clamp_min_(1);
+}
+
 void Batch::check_values() const {
-  if (target.defined()) {
+  if (given_target_.defined()) {
     require_all(
         (target == given_target_).logical_or_(ignored),
         std::string(call.op) + ": each target must be in [0, " + std::to_string(classes()) + ") or equal ignore_index");
@@ -81,8 +93,8 @@ void Batch::check_values() const {
 }
 
 Tensor Batch::one_where_counted() const {
-  if (!ones_.defined()) ones_ = ignored.logical_not().to(call.wide());
-  return ones_;
+  if (!counted.defined()) counted = ignored.logical_not().to(call.wide());
+  return counted;
 }
 
 Tensor Batch::select(const Tensor& of_each_token) const {
@@ -96,7 +108,9 @@ Tensor Batch::spread(const Tensor& rows) const {
   return rows.new_zeros(shape).index_copy_(0, positions_, rows);
 }
 
-Tensor Batch::zero_where_ignored(const Tensor& scalar_or_each) const { return at::where(ignored, 0, scalar_or_each); }
+Tensor Batch::zero_where_ignored(const Tensor& scalar_or_each) const {
+  return zero.defined() ? at::where(ignored, zero, scalar_or_each) : at::where(ignored, 0, scalar_or_each);
+}
 
 Tensor Batch::weight_of_targets() const { return zero_where_ignored(class_weight.index_select(0, target)); }
 
@@ -120,7 +134,7 @@ void Batch::write_results(const Tensor& statistics, const Tensor& out, const Ten
   }
   if (call.z_loss > 0) {
     const Tensor z_term = (column(kLargest) + column(kLogSum)).square_();
-    term = term.add(call.reduction == "mean" ? z_term.mul_(class_divisor_ / z_divisor_) : z_term, call.z_loss);
+    term = term.add(call.reduction == "mean" ? z_term.mul_(class_divisor_ / count) : z_term, call.z_loss);
   }
   if (call.reduction == "none") return write_each(out, term);
   Tensor total = out;
@@ -140,14 +154,16 @@ Tensor Batch::row_factors(const Tensor& statistics) const {
 }
 
 Tensor Batch::unit_values() const {
-  const Tensor values = at::zeros({tokens(), kCoefficients}, call.wide());
-  const Tensor of_target = values.select(1, kOfTarget);
-  of_target.add_(inverse_temperature, call.op == kLogprobs ? -1 : 1 - call.label_smoothing);
-  if (is_given(call.class_weight)) of_target.mul_(weight_of_targets());
+  Tensor values = std::exchange(plain_values, Tensor());
+  if (!values.defined()) {
+    values = at::zeros({tokens(), kCoefficients}, call.wide());
+    values.select(1, kOfTarget).add_(inverse_temperature, of_target());
+  }
+  if (is_given(call.class_weight)) values.select(1, kOfTarget).mul_(weight_of_targets());
   if (call.label_smoothing > 0) values.select(1, kOfClass).fill_(call.label_smoothing / classes());
   if (call.z_loss > 0) {
     const Tensor of_logsumexp = values.select(1, kOfLogsumexp).fill_(2 * call.z_loss);
-    if (call.reduction == "mean") of_logsumexp.mul_(class_divisor_ / z_divisor_);
+    if (call.reduction == "mean") of_logsumexp.mul_(class_divisor_ / count);
   }
   return values;
 }
@@ -163,7 +179,7 @@ Coefficients Batch::coefficients(const BackwardCall& backward) const {
 }
 
 Coefficients Batch::fitted_to_dtype(const Tensor& values) const {
-  if (hidden.scalar_type() != at::kHalf) return {values, at::ones({}, call.wide())};
+  if (hidden.scalar_type() != at::kHalf) return {values, wide_one()};
   // The gradient may pass `bound` sixteenfold. That covers a logsumexp of 65504, and any entropy.
   constexpr double kMagnified = 4096, kLargeLogsumexp = 4096, kLargeLogRatio = 64, kLeastBound = 1e-30;
   const Tensor sizes = values.abs();

@@ -12,10 +12,21 @@ struct Coefficients {
   Tensor attenuation;
 };
 
+// The first facts about a batch. A backend may find them all in one launch. If not, the last five may be undefined.
+struct TokenTerms {
+  Tensor ignored, target, inverse_temperature;  // for each token; `target` is int64, and in range
+  mutable Tensor counted;                       // 1 or 0 for each token
+  mutable Tensor plain_values;                  // the coefficients of the target alone, until they are taken
+  Tensor count, zero, one;                      // scalars; the count is at least 1
+};
+
+// Takes the target, if any, as flat int64, and checks it. `of_target` is its coefficient at temperature 1.
+using DescribeTokens = TokenTerms (*)(const Call& call, const Tensor& target, double of_target);
+
 // Under `skip_ignored` it has only the counted tokens.
-class Batch {
+class Batch : public TokenTerms {
  public:
-  explicit Batch(const Call& call);
+  Batch(const Call& call, DescribeTokens describe);
 
   // For forward. A target that is out of range has been clamped, so nothing reads out of bounds meanwhile.
   void check_values() const;
@@ -31,6 +42,7 @@ class Batch {
   // The factor that all tokens share, or each token's: the upstream gradient, over the divisor of a mean.
   Tensor upstream(const OptionalTensor& grad_out) const;
   Tensor one_where_counted() const;
+  Tensor wide_one() const { return one.defined() ? one : at::ones({}, call.wide()); }
   Tensor zero_where_ignored(const Tensor& scalar_or_each) const;
 
   // What each row of the gradient that a scan wrote must still be multiplied by. Only for a plain call.
@@ -42,9 +54,10 @@ class Batch {
   const Call& call;
   Tensor hidden, weight, teacher_hidden, teacher_weight;  // matrices that BLAS reads in place
   Tensor bias, class_weight, class_weight_sum;            // wide and contiguous, or undefined
-  Tensor ignored, target, inverse_temperature;            // for each token; `target` is int64, and in range
 
  private:
+  void describe_by_operators(const Tensor& given);
+  double of_target() const { return call.op == kLogprobs ? -1 : 1 - call.label_smoothing; }
   Tensor select(const Tensor& of_each_token) const;
   Tensor weight_of_targets() const;
   Tensor unit_values() const;
@@ -52,8 +65,7 @@ class Batch {
 
   Tensor positions_;  // among the call's tokens; undefined if these are all of them
   Tensor given_target_, token_temperature_;
-  mutable Tensor ones_;               // made at its first use
-  Tensor class_divisor_, z_divisor_;  // of a mean
+  Tensor class_divisor_;  // of a mean
 };
 
 }  // namespace torchweld::linear_loss

@@ -92,9 +92,41 @@ void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& s
                                                .scale_stride = scale.dim() == 0 ? 0 : scale.stride(0)});
 }
 
+TokenTerms describe_tokens(const Call& call, const Tensor& target, double of_target) {
+  const int64_t tokens = call.tokens().expect_int();
+  const at::TensorOptions wide = call.wide();
+  const Tensor given = target.defined() ? target.contiguous() : target;
+  TokenTerms terms{.ignored = at::empty({tokens}, wide.dtype(at::kBool)),
+                   .target = call.has_teacher() ? Tensor() : at::empty({tokens}, wide.dtype(at::kLong)),
+                   .inverse_temperature = at::empty({tokens}, wide),
+                   .counted = at::empty({tokens}, wide),
+                   .plain_values = at::empty({tokens, kCoefficients}, wide),
+                   .count = at::empty({}, wide),
+                   .zero = at::empty({}, wide),
+                   .one = at::empty({}, wide)};
+  const auto indices = [](const Tensor& tensor) { return tensor.defined() ? tensor.data_ptr<int64_t>() : nullptr; };
+  CudaScope(call.hidden)
+      .launch(launch_describe_tokens, {.tokens = tokens,
+                                       .classes = call.weight.size(0),
+                                       .ignore_index = call.ignore_index,
+                                       .given_target = indices(given),
+                                       .inverse_temperature = static_cast<float>(1 / call.temperature),
+                                       .of_target = static_cast<float>(of_target / call.temperature),
+                                       .ignored = terms.ignored.data_ptr<bool>(),
+                                       .target = indices(terms.target),
+                                       .one_where_counted = floats_or_null(terms.counted),
+                                       .inverse_temperatures = floats_or_null(terms.inverse_temperature),
+                                       .coefficients = floats_or_null(terms.plain_values),
+                                       .divisor = floats_or_null(terms.count),
+                                       .zero = floats_or_null(terms.zero),
+                                       .one = floats_or_null(terms.one)});
+  return terms;
+}
+
 TileWork work_for(Backend backend, const Call& call, const Gpu& gpu) {
-  if (backend == Backend::kSm90) return {scan_on_hopper, differentiate_on_hopper, scale_rows, true, can_fuse};
-  if (backend == Backend::kSm80) return {scan, differentiate, scale_rows, true};
+  if (backend == Backend::kSm90)
+    return {scan_on_hopper, differentiate_on_hopper, scale_rows, true, can_fuse, describe_tokens};
+  if (backend == Backend::kSm80) return {scan, differentiate, scale_rows, true, nullptr, describe_tokens};
   TileWork work = kAtenWork;
   work.has_widening_products = gpu.capability >= 80 || call.hidden.scalar_type() == at::kHalf;
   return work;

@@ -11,7 +11,7 @@ struct Walk {
   const Call& call;
   const TileWork& work;
   const Plan plan{call};
-  const Batch batch{call};
+  const Batch batch{call, work.describe_tokens};
   const Products products{work};
   const bool fused = work.computes_logits && work.computes_logits(batch);
 
@@ -153,7 +153,7 @@ class HeadGradients {
     if (!walk.call.wants(kWeight)) return;
     found.weight = walk.call.allocate_gradient(kWeight);
     hidden_ = walk.products.scaled_rows(walk.batch.hidden, lacks_range ? shares_ : factors);
-    weight_scale_ = lacks_range ? largest_ : at::ones({}, walk.call.wide());
+    weight_scale_ = lacks_range ? largest_ : walk.batch.wide_one();
   }
 
   void write(Span classes, const Tensor& gradient) const {
@@ -176,17 +176,17 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   const Tensor upstream =
       ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : batch.one_where_counted();
   const Tensor statistics = backward.statistics.contiguous();
-  const Tensor factors = upstream * coefficients.attenuation;
-  if (ahead && walk.call.is_plain()) {
-    // The slabs that are computed again share their sums with the kept gradient, so they must lack the same factors.
-    const Tensor row_factors = batch.row_factors(walk.all_tokens().of(statistics));
-    factors.mul_(row_factors);
-    coefficients.values.div_(row_factors.unsqueeze(1));
-  }
+  const Tensor factors = batch.hidden.scalar_type() == at::kHalf ? upstream * coefficients.attenuation : upstream;
   const Tensor room = walk.plan.kept(backward.carried.contiguous());
   const Tensor kept = Span{0, std::min(room.size(0), batch.tokens())}.of(room);
   const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0},
       rest{ready.count, batch.classes() - ready.count};
+  if (ahead && walk.call.is_plain()) {
+    // The slabs that are computed again share their sums with the kept gradient, so they must lack the same factors.
+    const Tensor row_factors = batch.row_factors(walk.all_tokens().of(statistics));
+    factors.mul_(row_factors);
+    if (rest.count > 0) coefficients.values.div_(row_factors.unsqueeze(1));
+  }
 
   Found found;
   Tensor hidden_sum;

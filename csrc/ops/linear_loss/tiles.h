@@ -43,6 +43,7 @@ struct TileWork {
   // Whether `scan` and `differentiate` compute the logits of this batch themselves. A scan then writes `logits` if it
   // is defined, and may leave a factor out of each row of the gradient. `differentiate` computes them if it is not.
   bool (*computes_logits)(const Batch&) = nullptr;
+  DescribeTokens describe_tokens = nullptr;
 };
 
 extern const TileWork kAtenWork;
