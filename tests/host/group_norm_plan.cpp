@@ -93,6 +93,8 @@ int main() {
   check(image_plan(2, 128, 1024, false).cohorts == 1, "the whole GPU holds a group of 16 MB");
   check(!image_plan(2, 128, 1024, false, {132, 8, 227 * 1024, false}).fused, "a part of it does not try");
   check(!image_plan(2, 256, 1024, false).fused, "one of 32 MB is read twice");
+  const Plan sampled = plan_launch({1, 41, 151 * 153, 1, false, Dtype::kBFloat16}, false, kHopper);
+  check(!sampled.fused && sampled.splits > 1, "the registry's long-wide-groups cuts channels that are read twice");
   check(image_plan(1, 32, 4, false).splits == 1, "a tiny input needs no cluster");
   const Plan single = image_plan(1, 128, 512, true);
   check(single.channel_tiles * single.splits >= 2 * kHopper.multiprocessors, "one large sample fills the GPU");

@@ -46,6 +46,7 @@ SHAPES = {
     "large-groups": ((2, 16, 300, 301), 2),
     "large-odd-groups": ((1, 3, 700, 701), 1),
     "large-wide-groups": ((1, 168, 70, 71), 1),
+    "long-wide-groups": ((1, 41, 151, 153), 1),
     "wide-groups": ((2, 2056, 3), 1),
     "instance": ((3, 1000, 9), 1000),
     "rows": ((2501, 384), 4),
