@@ -36,6 +36,10 @@ __device__ __forceinline__ void copy_last_bytes(uint32_t destination, const void
   for (int i = 0; i < 8; ++i) words[i] = 2 * i < bytes ? static_cast<const uint16_t*>(source)[i] : 0;
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `kPending` of this thread's committed groups are in flight.

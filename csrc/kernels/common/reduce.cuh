@@ -1,6 +1,7 @@
 // Reductions in a fixed order, so that results repeat bit for bit.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 
@@ -14,6 +15,12 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 // Hides a value from the compiler, which then neither computes it again nor computes anything from it ahead of time.
 __device__ __forceinline__ int pinned(int value) {
   asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <std::same_as<int64_t> Wide>
+__device__ __forceinline__ Wide pinned(Wide value) {
+  asm volatile("" : "+l"(value));
   return value;
 }
 

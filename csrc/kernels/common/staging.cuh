@@ -19,6 +19,12 @@ __device__ __forceinline__ Piece<T> piece_of(const Accumulator<kColumns>& sums, 
       [&](int half, int slot) { return sums(half, index * kPieceColumns / kQuad + slot); });
 }
 
+// The offset within a slab of a vector `further` rows below `row`. The swizzle repeats after 8 rows, so if `further` is
+// a constant, a lane needs only two addresses.
+__device__ __forceinline__ uint32_t offset_below(int row, int column, int further) {
+  return Staging::offset(further % 8 + row, column) + further / 8 * 8 * Staging::kRowBytes;
+}
+
 // A piece's place in global memory. Only its first `rows` exist, and the vectors that start within its first `columns`.
 struct Window {
   uint16_t* corner;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/common/async_copy.cuh"
 #include "kernels/common/columns.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/embedding/cells.cuh"
@@ -202,7 +203,7 @@ __device__ __forceinline__ void prefetch_runs(const BackwardParams& params, cons
   for (int i = 0; i < kCount; ++i) {
     const int column = min(static_cast<int>(cells[i / kAhead].column) * 2 * kVectorSize<T>, params.width - 1);
     const T* sector = static_cast<const T*>(params.grad_out) + tokens[i] * params.grad_out_stride + column;
-    if (tokens[i] >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(sector));
+    if (tokens[i] >= 0) prefetch_to_l2(sector);
   }
 }
 

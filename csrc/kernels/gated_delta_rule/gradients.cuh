@@ -300,126 +300,154 @@ class SideWorker {
     }
   }
 
+  // What scales the terms of this thread's two tokens, in one head.
+  struct RowFactors {
+    float of_pairs[2], of_state[2], of_next_state[2];
+    bool has_grad_v;  // whether the scan left it complete
+
+    __device__ __forceinline__ RowFactors(const ChunkFactors& factors, float scale) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float beta = factors.beta[row_of(half)], log2_decay = factors.log2_decay[row_of(half)];
+        of_pairs[half] = kSide == kQuerySide ? scale : -missing(beta);
+        of_state[half] = of_pairs[half] * fast_exp2(log2_decay);
+        of_next_state[half] = beta * fast_exp2(factors.log2_decay[kChunk - 1] - log2_decay);
+      }
+      has_grad_v = __all_sync(kWholeWarp, scan_applies<T>(factors.beta[lane_index()]) &&
+                                              scan_applies<T>(factors.beta[kWarpSize + lane_index()]));
+    }
+  };
+
+  // This thread's share of one head's sums.
+  struct HeadSums {
+    Pairs upstream_deltas{};
+    float through_start[2] = {}, through_end[2] = {}, through_state = 0;
+    float columns[Pairs::kSlots] = {}, diagonal[2] = {};  // of the pairs' gate terms, and of `upstream_deltas`
+  };
+
   __device__ __forceinline__ void add_head(const Item& item, int head, Rows& gradient) {
     if constexpr (!kHopper) loader_.load_factors(item, head, head_turn_);
     const ChunkFactors& factors = shared_.factors[shared_.factor_ring.wait(head_turn_)];
     GateSums& sums = shared_.buffers.exchanged.gate_sums;
-    float of_pairs[2], of_state[2], of_next_state[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float beta = factors.beta[row_of(half)], log2_decay = factors.log2_decay[row_of(half)];
-      of_pairs[half] = kSide == kQuerySide ? params_.scale : -missing(beta);
-      of_state[half] = of_pairs[half] * fast_exp2(log2_decay);
-      of_next_state[half] = beta * fast_exp2(factors.log2_decay[kChunk - 1] - log2_decay);
-    }
+    const RowFactors own_factors(factors, params_.scale);
+    HeadSums found;
 
-    const bool has_grad_v = __all_sync(kWholeWarp, scan_applies<T>(factors.beta[lane_index()]) &&
-                                                       scan_applies<T>(factors.beta[kWarpSize + lane_index()]));
-
-    Pairs upstream_deltas{};
-    float through_start[2] = {}, through_end[2] = {}, through_state = 0;
-    // Slabs that are taken together share the passes over a term.
-    const auto take_slabs = [&]<int kCount>(int slab) {
-      if constexpr (!kHopper) {
-        loader_.load_slab(item, head, slab, slab_turn_);
-        loader_.load_part(item, head, slab, 0, 0);
-      }
-      const auto tokens = [&](int index) -> auto& {
-        return shared_.buffers.streamed.slabs[shared_.slab_ring.stage(slab_turn_ + index)];
-      };
-#pragma unroll
-      for (int part = 0; part < Shared::kParts; ++part) {
-        const auto turn = [&](int index) { return (slab_turn_ + index) * Shared::kParts + part; };
-        const auto states = [&](int index) -> auto& {
-          return shared_.buffers.streamed.parts[shared_.part_ring.stage(turn(index))];
-        };
-        if (!kHopper && part > 0) loader_.load_part(item, head, slab, part, turn(0));
-        Term term;
-        const auto add_product = [&](int index, const SlabTile& left, const auto& right) {
-          index == 0 ? multiply<T>(term, rows(left), columns(right))
-                     : multiply_add<T>(term, rows(left), columns(right));
-        };
-#pragma unroll
-        for (int index = 0; index < kCount; ++index) {
-          const SlabTile& upstream = tokens(index).upstream[kSide];
-          if (part == 0) shared_.slab_ring.wait(slab_turn_ + index);
-          shared_.part_ring.wait(turn(index));
-          add_product(index, upstream, states(index).state);
-          if (part == 0) multiply_add<T>(upstream_deltas, rows(upstream), rows(tokens(index).deltas));
-        }
-        finish(term, upstream_deltas);
-        if constexpr (kSide == kKeySide) {
-          add_term(gradient, part, term, of_state, through_start);
-#pragma unroll
-          for (int index = 0; index < kCount; ++index)
-            add_product(index, tokens(index).deltas, states(index).grad_next_state);
-          finish(term);
-        }
-#pragma unroll(kSide == kKeySide ? kCount : 1)
-        for (int index = 0; index < kCount; ++index) {
-          if constexpr (kSide == kQuerySide) {
-            through_state += state_product(states(index));
-            if (part == 0 && !has_grad_v)
-              write_grad_v(item, head, slab + index, tokens(index).upstream[kKeySide], factors);
-          }
-          shared_.part_ring.release(turn(index));
-          if (part == Shared::kParts - 1) shared_.slab_ring.release(slab_turn_ + index);
-        }
-        add_term(gradient, part, term, kSide == kKeySide ? of_next_state : of_state,
-                 kSide == kKeySide ? through_end : through_start);
-      }
-      slab_turn_ += kCount;
-    };
     constexpr int kTogether = kHopper && Shared::kParts == 1 ? 2 : 1;
     const int slabs = params_.sizes.slabs();
 #pragma unroll 1
-    for (int slab = 0; slab + kTogether <= slabs; slab += kTogether) take_slabs.template operator()<kTogether>(slab);
-    if (slabs % kTogether != 0) take_slabs.template operator()<1>(slabs - 1);
+    for (int slab = 0; slab + kTogether <= slabs; slab += kTogether)
+      take_slabs<kTogether>(item, head, slab, factors, own_factors, gradient, found);
+    if (slabs % kTogether != 0) take_slabs<1>(item, head, slabs - 1, factors, own_factors, gradient, found);
+    gate_pairs(factors, own_factors, found);
 
+    sync_sides();  // whatever the exchange overwrites has been read
+    store_fragment(to_fragment<T>(found.upstream_deltas), shared_.buffers.exchanged.pair_gradients[kSide], warp_row());
+    fence_for_async_reads();
+    share_gate_sums(item, head, factors, found, sums);
+    sync_sides();
+    start_adding_pairs(gradient);
+    if (kSide == kQuerySide && warp_in_warpgroup() == 0) write_grad_g(item, head, sums, factors);
+    shared_.factor_ring.release(head_turn_);
+    finish(gradient);
+  }
+
+  // Slabs that are taken together share the passes over a term.
+  template <int kCount>
+  __device__ __forceinline__ void take_slabs(const Item& item, int head, int slab, const ChunkFactors& factors,
+                                             const RowFactors& own_factors, Rows& gradient, HeadSums& found) {
+    if constexpr (!kHopper) {
+      loader_.load_slab(item, head, slab, slab_turn_);
+      loader_.load_part(item, head, slab, 0, 0);
+    }
+    const auto tokens = [&](int index) -> auto& {
+      return shared_.buffers.streamed.slabs[shared_.slab_ring.stage(slab_turn_ + index)];
+    };
+#pragma unroll
+    for (int part = 0; part < Shared::kParts; ++part) {
+      const auto turn = [&](int index) { return (slab_turn_ + index) * Shared::kParts + part; };
+      const auto states = [&](int index) -> auto& {
+        return shared_.buffers.streamed.parts[shared_.part_ring.stage(turn(index))];
+      };
+      if (!kHopper && part > 0) loader_.load_part(item, head, slab, part, turn(0));
+      Term term;
+      const auto add_product = [&](int index, const SlabTile& left, const auto& right) {
+        index == 0 ? multiply<T>(term, rows(left), columns(right)) : multiply_add<T>(term, rows(left), columns(right));
+      };
+#pragma unroll
+      for (int index = 0; index < kCount; ++index) {
+        const SlabTile& upstream = tokens(index).upstream[kSide];
+        if (part == 0) shared_.slab_ring.wait(slab_turn_ + index);
+        shared_.part_ring.wait(turn(index));
+        add_product(index, upstream, states(index).state);
+        if (part == 0) multiply_add<T>(found.upstream_deltas, rows(upstream), rows(tokens(index).deltas));
+      }
+      finish(term, found.upstream_deltas);
+      if constexpr (kSide == kKeySide) {
+        add_term(gradient, part, term, own_factors.of_state, found.through_start);
+#pragma unroll
+        for (int index = 0; index < kCount; ++index)
+          add_product(index, tokens(index).deltas, states(index).grad_next_state);
+        finish(term);
+      }
+#pragma unroll(kSide == kKeySide ? kCount : 1)
+      for (int index = 0; index < kCount; ++index) {
+        if constexpr (kSide == kQuerySide) {
+          found.through_state += state_product(states(index));
+          if (part == 0 && !own_factors.has_grad_v)
+            write_grad_v(item, head, slab + index, tokens(index).upstream[kKeySide], factors);
+        }
+        shared_.part_ring.release(turn(index));
+        if (part == Shared::kParts - 1) shared_.slab_ring.release(slab_turn_ + index);
+      }
+      add_term(gradient, part, term, kSide == kKeySide ? own_factors.of_next_state : own_factors.of_state,
+               kSide == kKeySide ? found.through_end : found.through_start);
+    }
+    slab_turn_ += kCount;
+  }
+
+  // Turns `upstream_deltas` into the gradient of this side's pairs.
+  __device__ __forceinline__ void gate_pairs(const ChunkFactors& factors, const RowFactors& own_factors,
+                                             HeadSums& found) const {
     Pairs products;
     multiply<T>(products, rows(own(kSide)), rows(own(kKeySide)));
     finish(products);
-    float column_sums[Pairs::kSlots] = {}, diagonal[2] = {};
-    upstream_deltas.for_each([&](float& value, int half, int slot) {
+    found.upstream_deltas.for_each([&](float& value, int half, int slot) {
       const int row = row_of(half), column = column_of(slot);
-      const float weight =
-          of_pairs[half] * factors.beta[column] * fast_exp2(factors.log2_decay[row] - factors.log2_decay[column]);
+      const float weight = own_factors.of_pairs[half] * factors.beta[column] *
+                           fast_exp2(factors.log2_decay[row] - factors.log2_decay[column]);
       const float gated = column < row + (kSide == kQuerySide) ? value * weight : 0.f;
       const float gate_term = column < row ? gated * products(half, slot) : 0.f;
-      through_start[half] += gate_term;
-      column_sums[slot] -= gate_term;
-      diagonal[half] = column == row ? value : diagonal[half];
+      found.through_start[half] += gate_term;
+      found.columns[slot] -= gate_term;
+      found.diagonal[half] = column == row ? value : found.diagonal[half];
       value = gated;
     });
+  }
 
-    sync_sides();  // whatever the exchange overwrites has been read
-    store_fragment(to_fragment<T>(upstream_deltas), shared_.buffers.exchanged.pair_gradients[kSide], warp_row());
-    fence_for_async_reads();
-    reinterpret_cast<float2*>(sums.through_start[threadIdx.x / kWarpSize])[lane_index()] = sum_over_quads(column_sums);
+  // Also writes the gradient of beta.
+  __device__ __forceinline__ void share_gate_sums(const Item& item, int head, const ChunkFactors& factors,
+                                                  const HeadSums& found, GateSums& sums) const {
+    reinterpret_cast<float2*>(sums.through_start[threadIdx.x / kWarpSize])[lane_index()] =
+        sum_over_quads(found.columns);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = row_of(half);
       const bool writes = lane_index() % kQuad == 0;
-      const float start = reduce_lanes(through_start[half], kQuad);
+      const float start = reduce_lanes(found.through_start[half], kQuad);
       if (writes) sums.through_start[kConsumerWarps + kSide][row] = start;
       if constexpr (kSide == kKeySide) {
-        const float end = reduce_lanes(through_end[half], kQuad), beta = factors.beta[row];
+        const float end = reduce_lanes(found.through_end[half], kQuad), beta = factors.beta[row];
         const float grad_beta =
-            reduce_lanes(diagonal[half], kQuad) * (scan_applies<T>(beta) ? fast_reciprocal(beta) : 1.f);
+            reduce_lanes(found.diagonal[half], kQuad) * (scan_applies<T>(beta) ? fast_reciprocal(beta) : 1.f);
         if (writes) sums.through_end[row] = end;
         if (writes && row < item.span.length)
           store(params_.grad_beta, params_.gate_index(item.span, row, head), grad_beta);
       }
     }
     if constexpr (kSide == kQuerySide) {
-      through_state = reduce_lanes(through_state);
-      if (lane_index() == 0) sums.through_state[warp_in_warpgroup()] = through_state;
+      const float state = reduce_lanes(found.through_state);
+      if (lane_index() == 0) sums.through_state[warp_in_warpgroup()] = state;
     }
-    sync_sides();
-    start_adding_pairs(gradient);
-    if (kSide == kQuerySide && warp_in_warpgroup() == 0) write_grad_g(item, head, sums, factors);
-    shared_.factor_ring.release(head_turn_);
-    finish(gradient);
   }
 
   // One warp, two tokens a lane. The shorter formula from q . dq - v . dv cancels badly under strong decay.

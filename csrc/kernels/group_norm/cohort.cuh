@@ -1,7 +1,7 @@
 // Adds up each group's sums over blocks that are too many for a cluster, in a fixed order.
 #pragma once
 
-#include "kernels/common/reduce.cuh"
+#include "kernels/common/warpgroup.cuh"
 #include "kernels/group_norm/passes.cuh"
 
 namespace torchweld::group_norm {
@@ -53,7 +53,7 @@ class Cohort {
   }
 
  private:
-  __device__ __forceinline__ static uint32_t warp() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
+  __device__ __forceinline__ static uint32_t warp() { return uniform(threadIdx.x / kWarpSize); }
   __device__ __forceinline__ static uint32_t warps() { return blockDim.x / kWarpSize; }
 
   // Also those that a short tile lacks, or their posts would fall behind and look fresh again.

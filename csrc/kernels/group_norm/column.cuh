@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/async_copy.cuh"
+#include "kernels/common/reduce.cuh"
 #include "kernels/group_norm/passes.cuh"
 
 namespace torchweld::group_norm {
@@ -59,14 +60,13 @@ class Column {
 #pragma unroll 1
       for (int load = 0; load < loads_ * 3 / 8; ++load) {
 #pragma unroll
-        for (int which = 0; which < kInputs; ++which)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(input(which) + first_ + load * step_));
+        for (int which = 0; which < kInputs; ++which) prefetch_to_l2(input(which) + first_ + load * step_);
       }
     }
   }
 
   // Has the compiler find the column's place now, not when it is needed.
-  __device__ __forceinline__ void pin() { asm volatile("" : "+l"(first_), "+r"(loads_)); }
+  __device__ __forceinline__ void pin() { first_ = pinned(first_), loads_ = pinned(loads_); }
 
   __device__ __forceinline__ void drop() { loads_ = 0; }
 

@@ -292,13 +292,11 @@ cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
     if (tiles > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
     constexpr bool kHasCohorts = kLayout != Layout::kChannelScalars;
     const auto kernel = plan.cohorts > 0 ? fused_tiles<Pass, kLayout, kHasCohorts> : fused_tiles<Pass, kLayout, false>;
-    int resident = 0;
-    TORCHWELD_TRY(count_resident(reinterpret_cast<const void*>(kernel), grid, resident));
-    grid.blocks = std::min(tiles, int64_t{plan.cohorts > 0 ? plan.cohorts : resident} * plan.splits);
-    if (plan.cohorts > 0) {
-      grid.starts_whole = true;
-      TORCHWELD_TRY(cudaMemsetAsync(params.workspace, 0, params.offsets.channel_sums, stream));
-    }
+    int at_once = plan.cohorts;
+    grid.starts_whole = plan.cohorts > 0;
+    TORCHWELD_TRY(plan.cohorts > 0 ? cudaMemsetAsync(params.workspace, 0, params.offsets.channel_sums, stream)
+                                   : count_resident(reinterpret_cast<const void*>(kernel), grid, at_once));
+    grid.blocks = std::min(tiles, int64_t{at_once} * plan.splits);
     return launch(kernel, grid, stream, params, tiles);
   }
 

@@ -39,8 +39,8 @@ struct Plan {
   bool fused;
   // The splits of a fused tile form a cluster, or else one of so many cohorts, which meet through global memory.
   int cohorts;
-  int part_bits;  // 2 to this many warps share the reading of a group's posts
-  int group_channels, tile_groups;
+  int part_bits;                    // 2 to this many warps share the reading of a group's posts
+  int group_channels, tile_groups;  // spare the kernels two divisions
   int column_channels;
   int tile_channels, channel_tiles;
   int tile_pixels, splits;

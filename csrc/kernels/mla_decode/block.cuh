@@ -135,8 +135,7 @@ class Block {
   __device__ __forceinline__ void prefetch_table() const {
     const int64_t bytes = int64_t{params_.batch} * params_.table_pages << (2 + params_.block_table.is_int64);
     const int64_t offset = (lane_index() * gridDim.x + blockIdx.x) * 128;
-    const char* line = static_cast<const char*>(params_.block_table.data) + (offset < bytes ? offset : 0);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    prefetch_to_l2(static_cast<const char*>(params_.block_table.data) + (offset < bytes ? offset : 0));
   }
 
   __device__ __forceinline__ bool is_page(const uint2& entry) const { return entry.x < params_.pages && entry.y == 0; }

@@ -38,6 +38,7 @@ std::tuple<Tensor, OptionalTensor> gated_delta_rule(const Tensor& q, const Tenso
                                                     const OptionalTensor& initial_state, bool output_final_state,
                                                     bool qk_l2norm, const OptionalTensor& cu_seqlens,
                                                     std::string_view backend) {
+  // Routing would pin symbolic sizes, so a call that falls back to "aten" for its head size keeps unused bytes.
   const bool keeps_chunks = q.is_cuda() && q.element_size() == 2 && backend != "aten" &&
                             torch::autograd::compute_requires_grad(q, k, v, g, beta, initial_state);
   const auto [out, final_state, kept] = call_forward(q, k, v, g, beta, initial_state, cu_seqlens, scale,

@@ -27,7 +27,7 @@ class RowList {
 #pragma unroll
     for (int first = 0; first < kRows; first += kRowsAtOnce) {
       const int row = __shfl_sync(kWholeWarp, row_, first + own_row);
-      const uint32_t offset = Staging::offset(first % 8 + own_row, own_column) + first / 8 * 8 * Staging::kRowBytes;
+      const uint32_t offset = offset_below(own_row, own_column, first);
       copy_async(destination + offset, source + uint64_t{static_cast<uint32_t>(row)} * (2u * matrix.row_stride),
                  has_column && row >= 0);
     }

@@ -30,8 +30,7 @@ class ListedRows {
       const auto copy_all = [&](uint64_t unit) {
 #pragma unroll
         for (int index = 0; index < kCopies; ++index) {
-          const uint32_t offset =
-              Staging::offset(index % 2 * kRowsAtOnce + own_row, own_column) + index / 2 * 8 * Staging::kRowBytes;
+          const uint32_t offset = offset_below(own_row, own_column, index * kRowsAtOnce);
           copy_async(square + offset, source + places[index] * unit, places[index] < end);
         }
       };
