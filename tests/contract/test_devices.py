@@ -51,6 +51,28 @@ def test_side_streams(spec, target):
         assert_same_bits(*pair)
 
 
+@pytest.fixture(scope="module")
+def stream_of_few_multiprocessors():
+    context = torch.cuda.green_contexts.GreenContext.create(16, torch.cuda.current_device())
+    yield context.Stream()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.full
+@each_named("samples", choose=kernel_targets)
+def test_part_of_the_gpu(spec, target, name, stream_of_few_multiprocessors):
+    """The device still reports all its multiprocessors, so blocks that wait for each other may not find room."""
+    arguments = repeatable(spec, target, spec.samples[name](target.maker()))
+    expected = evaluate(spec, spec.function, arguments)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream_of_few_multiprocessors):
+        actual = evaluate(spec, spec.function, arguments, upstream=expected.upstream)
+    stream_of_few_multiprocessors.synchronize()
+    for result, tensor in expected.items():
+        largest = tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
+        torch.testing.assert_close(actual[result], tensor, rtol=0.02, atol=0.01 * largest)
+
+
 @each_op_on_the_gpu
 def test_a_graph_replays_with_new_contents(spec, target):
     """Capture also fails if anything synchronises."""

@@ -11,7 +11,6 @@ namespace torchweld::group_norm {
 
 struct Hardware {
   int multiprocessors, largest_cluster, shared_bytes;
-  bool is_whole = true;  // false once a launch has shown that only some multiprocessors are ours
 };
 
 namespace planning {
@@ -106,8 +105,7 @@ inline std::optional<Plan> in_cohorts(const Sizes& sizes, int inputs, const Hard
   constexpr int kMostGroups = 16, kLeastLanes = kLineBytes / 16;
   const int64_t line_channels = sizes.channels_last ? kLineBytes / size_of(sizes.dtype) : 1;
   const int64_t unit = std::min<int64_t>(round_up(line_channels, fused_unit(sizes)), sizes.channels);
-  const bool has_room =
-      hardware.is_whole && hardware.largest_cluster > 1 && hardware.shared_bytes >= 2 * kMostFusedBytes;
+  const bool has_room = hardware.largest_cluster > 1 && hardware.shared_bytes >= 2 * kMostFusedBytes;
   const int64_t most_channels =
       sizes.channels_last ? std::min<int64_t>(kFusedThreads / 2, int64_t{kMostGroups} * sizes.group_channels())
                           : kFusedThreads / kLeastLanes;

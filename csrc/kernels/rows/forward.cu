@@ -65,10 +65,11 @@ struct Forward {
 
 }  // namespace
 
-int largest_cluster() {
+int largest_cluster(bool has_whole_gpu) {
   constexpr int kOnHopper = 16;
   const Kernel kernel = forward<Team<bfloat16, Formula::kRmsNorm, false, usual_columns(false), false>>;
   if (!has_hopper_code(reinterpret_cast<const void*>(kernel))) return 1;
+  if (!has_whole_gpu) return kPortableCluster;
   // This kernel's largest block fills a multiprocessor's registers, as every variant's does.
   constexpr Variant kVariant{.element_bytes = 2, .dealing = {usual_columns(false)}};
   const cudaLaunchConfig_t config{.gridDim = dim3(kOnHopper), .blockDim = dim3(kVariant.resident_threads())};

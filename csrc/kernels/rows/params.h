@@ -33,7 +33,7 @@ struct Params {
 };
 
 // The most blocks that the kernels, as built for the current device, can put in a cluster.
-int largest_cluster();
+int largest_cluster(bool has_whole_gpu);
 
 cudaError_t launch_forward(const Params& params, cudaStream_t stream);
 cudaError_t launch_backward(const Params& params, cudaStream_t stream);

@@ -1,7 +1,9 @@
 #include "ops/common/cuda.h"
 
 #include <c10/cuda/CUDAException.h>
+#include <cudaTypedefs.h>
 
+#include "kernels/common/driver.h"
 #include "ops/common/routing.h"
 
 namespace torchweld {
@@ -31,9 +33,27 @@ const Gpu& gpu_at(int index) {
   return gpus.at(index);
 }
 
+// A stream of a green context has only some multiprocessors, though its device reports them all.
+std::optional<int> multiprocessors_of(cudaStream_t stream) {
+  static const auto context_of = driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
+  static const auto resource_of =
+      driver_function<PFN_cuGreenCtxGetDevResource_v12040>("cuGreenCtxGetDevResource", 12040);
+  CUgreenCtx context = nullptr;
+  if (!context_of || !resource_of || context_of(stream, &context) != CUDA_SUCCESS || !context) return std::nullopt;
+  CUdevResource resource{};
+  if (resource_of(context, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) return std::nullopt;
+  return static_cast<int>(resource.sm.smCount);
+}
+
 }  // namespace
 
-CudaScope::CudaScope(const Tensor& tensor) : guard_(tensor.device()), gpu_(gpu_at(tensor.get_device())) {}
+CudaScope::CudaScope(const Tensor& tensor)
+    : guard_(tensor.device()),
+      stream_(c10::cuda::getCurrentCUDAStream(tensor.device().index())),
+      gpu_(gpu_at(tensor.get_device())) {
+  const int usable = multiprocessors_of(stream_).value_or(gpu_.multiprocessors);
+  has_whole_gpu_ = std::exchange(gpu_.multiprocessors, usable) == usable;
+}
 
 bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0; }
 

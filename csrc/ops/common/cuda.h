@@ -23,28 +23,22 @@ class CudaScope {
  public:
   explicit CudaScope(const Tensor& tensor);
 
+  // Has only the multiprocessors that the stream may use.
   const Gpu& gpu() const { return gpu_; }
+  // If not, those may lie too far apart for a cluster of more than 8 blocks.
+  bool has_whole_gpu() const { return has_whole_gpu_; }
 
   template <class Params>
   void launch(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params) const {
-    check(launcher ? launcher(params, c10::cuda::getCurrentCUDAStream()) : cudaErrorNoKernelImageForDevice);
-  }
-
-  // Gives false if a grid that must start whole finds too little room, as in a context with part of the GPU.
-  template <class Params>
-  bool launch_if_it_fits(cudaError_t (*launcher)(const Params&, cudaStream_t), const Params& params) const {
-    const cudaError_t status = launcher(params, c10::cuda::getCurrentCUDAStream());
-    if (status != cudaErrorCooperativeLaunchTooLarge) check(status);
-    return status == cudaSuccess;
-  }
-
- private:
-  static void check(cudaError_t status) {
+    const cudaError_t status = launcher ? launcher(params, stream_) : cudaErrorNoKernelImageForDevice;
     TORCH_CHECK(status == cudaSuccess, "torchweld: a kernel launch failed: ", cudaGetErrorString(status));
   }
 
+ private:
   c10::cuda::CUDAGuard guard_;
+  cudaStream_t stream_;
   Gpu gpu_;
+  bool has_whole_gpu_ = true;
 };
 
 bool is_aligned(const Tensor& tensor);

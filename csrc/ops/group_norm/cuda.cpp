@@ -21,7 +21,8 @@ Activation activation_of(std::optional<std::string_view> name) {
   return name == "silu" ? Activation::kSilu : name == "gelu" ? Activation::kGelu : Activation::kRelu;
 }
 
-bool plan_and_launch(const CudaScope& cuda, const Hardware& hardware, Params& params, const Tensor& input) {
+void plan_and_launch(const CudaScope& cuda, Params& params, const Tensor& input) {
+  const Hardware hardware{cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes};
   const bool backward = params.grad_out != nullptr;
   params.row_plan = plan_rows(params.sizes, hardware);
   const bool by_rows = params.row_plan.team > 0;
@@ -33,7 +34,7 @@ bool plan_and_launch(const CudaScope& cuda, const Hardware& hardware, Params& pa
       by_rows ? params.row_plan.workspace_bytes(params.sizes, backward) : params.offsets.bytes;
   const Tensor scratch = scratch_bytes > 0 ? workspace(scratch_bytes, input) : Tensor();
   params.workspace = scratch.defined() ? scratch.data_ptr() : nullptr;
-  return cuda.launch_if_it_fits(backward ? launch_backward : launch_forward, params);
+  cuda.launch(backward ? launch_backward : launch_forward, params);
 }
 
 // Completes `params`, whose direction-specific members are set, and launches.
@@ -54,11 +55,7 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& r
   params.bias = any_floats(bias);
   params.result = result.data_ptr();
   params.statistics = statistics.data_ptr<float>();
-  Hardware hardware{cuda.gpu().multiprocessors, largest_cluster(), cuda.gpu().shared_bytes};
-  if (plan_and_launch(cuda, hardware, params, input)) return;
-  hardware.is_whole = false;
-  const bool has_launched = plan_and_launch(cuda, hardware, params, input);
-  TORCH_INTERNAL_ASSERT(has_launched);
+  plan_and_launch(cuda, params, input);
 }
 
 Results cuda_forward(const Call& call) {

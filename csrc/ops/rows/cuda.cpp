@@ -76,7 +76,8 @@ void run(const CudaScope& cuda, const Call& call, Params params, const Tensor& u
   if (!variant.dealing.allows_gaps(params.width, variant.element_bytes)) {
     for (Operand* operand : {&input, &gate, &grad_out}) operand->close_gaps(call.row_axes);
   }
-  RowPlan& plan = params.plan = plan_launch(variant, params.rows, params.width, cuda.gpu(), largest_cluster);
+  const auto usable_cluster = [&] { return largest_cluster(cuda.has_whole_gpu()); };
+  RowPlan& plan = params.plan = plan_launch(variant, params.rows, params.width, cuda.gpu(), usable_cluster);
   plan.is_dense = !has_gaps();
   params.input = input.rows;
   params.gate = gate.rows;

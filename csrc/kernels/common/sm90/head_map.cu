@@ -2,23 +2,14 @@
 
 #include <cudaTypedefs.h>
 
+#include "kernels/common/driver.h"
 #include "kernels/common/integer.h"
 #include "kernels/common/launch.cuh"
 
 namespace torchweld::sm90 {
-namespace {
-
-// Looked up at run time, because linking the driver would break import on machines that have none.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 cudaError_t make_head_map(HeadMap& map, const HeadTensor& tensor, const HeadShape& shape, const Box& box) {
-  static const auto encoder = find_encoder();
+  static const auto encoder = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled", 12000);
   if (!encoder) return cudaErrorSymbolNotFound;
   constexpr int kElementBytes = 2;
   constexpr cuuint64_t kOffsetRange = cuuint64_t{1} << (kHighOffsetShift - kLowOffsetShift);
