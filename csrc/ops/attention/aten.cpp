@@ -70,6 +70,21 @@ Tensor joined(const Tensor& main, const Tensor& rope) {
   return at::cat({main, rope.expand({-1, main.size(1), -1, -1})}, 3).to(wide_dtype(main)).contiguous();
 }
 
+// In place: -inf where `cut`, such as a `tril_`, keeps the entries of a matrix of queries by keys. A CPU is faster at
+// setting bits than at `masked_fill_`.
+template <class Cut>
+void hide_scores(const Tensor& scores, const Cut& cut) {
+  const at::IntArrayRef shape = scores.sizes().slice(scores.dim() - 2);
+  if (!scores.is_cpu() || scores.scalar_type() != at::kFloat) {
+    scores.masked_fill_(cut(at::ones(shape, scores.options().dtype(at::kBool))), kMinusInfinity);
+    return;
+  }
+  constexpr int kMantissa = (1 << 23) - 1;
+  const Tensor all_bits = cut(at::full(shape, -1, scores.options().dtype(at::kInt)));
+  const Tensor bits = scores.view(at::kInt).bitwise_or_(all_bits);
+  bits.bitwise_xor_(all_bits.bitwise_and_(kMantissa));
+}
+
 // The scores of one block of a part's queries. Matrices are [batch, heads, queries, keys].
 class Block {
  public:
@@ -103,18 +118,20 @@ class Block {
     return call_.softcap ? scores.div_(*call_.softcap).tanh_().mul_(*call_.softcap) : scores;
   }
 
-  // Touches only the columns that some query does not see.
+  // Touches only the columns that some query does not see. At either edge, each is seen by one query more or less than
+  // its neighbour, so what is hidden is a triangle.
   void hide_masked(const Tensor& scores) const {
-    const Sequence& sequence = part_.sequence;
-    const Range open = Mask(band_, sequence).keys_of_all(start_, length_);
-    const Range before{keys_.begin, std::min(open.begin, keys_.end)}, after{std::max(open.end, before.end), keys_.end};
-    for (const Range& edge : {before, after}) {
-      if (edge.size() == 0) continue;
-      Tensor centers = positions(start_ + sequence.k_length - sequence.q_length, length_).unsqueeze(1);
-      if (band_.shift) centers = centers.clamp(band_.left, sequence.k_length - 1 - band_.right);
-      const Tensor distances = positions(edge.begin, edge.size()) - centers;
-      scores.narrow(3, edge.begin - keys_.begin, edge.size())
-          .masked_fill_((distances < -band_.left).logical_or_(distances > band_.right), kMinusInfinity);
+    const Mask mask(band_, part_.sequence);
+    const Range open = mask.keys_of_all(start_, length_);
+    const Range before{keys_.begin, open.begin}, after{std::max(open.end, keys_.begin), keys_.end};
+    const auto columns = [&](const Range& edge) { return scores.narrow(3, edge.begin - keys_.begin, edge.size()); };
+    if (before.size() > 0) {
+      hide_scores(columns(before),
+                  [&](const Tensor& all) { return all.tril_(start_ - mask.queries_of(before.begin).end); });
+    }
+    if (after.size() > 0) {
+      hide_scores(columns(after),
+                  [&](const Tensor& all) { return all.triu_(start_ - mask.queries_of(after.begin).begin + 1); });
     }
   }
 
@@ -167,6 +184,12 @@ void for_each_seeing_block(const Call& call, const Part& part, const Visit& visi
   });
 }
 
+// If not, some rows of the results may be reached by no block.
+bool blocks_reach_all(const Call& call) {
+  const bool is_padded = is_given(call.seqused_k) || is_given(call.leftpad_k);
+  return !is_padded && call.geometry().is_uniform() && call.q.numel() > 0 && call.q.size(1) <= call.k.size(1);
+}
+
 Tensor joined_keys(const Call& call, const Part& part) {
   return joined(part.keys_of(call.k), call.has_rope() ? part.keys_of(*call.k_rope) : Tensor());
 }
@@ -181,15 +204,18 @@ Tensor mean_gradient(const BackwardCall& backward, const Block& block, const Ten
   const Tensor total = weights.sum(3, true);
   if (is_given(sink)) total.add_((sink->reshape({-1, 1, 1}) - finite_or_zero(block.rows_of(backward.lse))).exp_());
   const double rounding = weights.scalar_type() == at::kDouble ? 1e-13 : 1e-5;
-  return at::where((total - 1).abs_() < rounding, at::linalg_vecdot(weights, grad_weights).unsqueeze(3) / total,
-                   (grad_out * block.queries_of(backward.out)).sum(3, true));
+  const Tensor is_whole = (total - 1).abs_() < rounding;
+  const Tensor from_weights = at::linalg_vecdot(weights, grad_weights).unsqueeze(3) / total;
+  if (is_whole.is_cpu() && is_whole.all().item<bool>()) return from_weights;
+  return at::where(is_whole, from_weights, (grad_out * block.queries_of(backward.out)).sum(3, true));
 }
 
 }  // namespace
 
 Results aten_forward(const Call& call) {
   const Results results = call.allocate();
-  const Tensor &out = std::get<0>(results).zero_(), &lse = std::get<1>(results).fill_(kMinusInfinity);
+  const Tensor &out = std::get<0>(results), &lse = std::get<1>(results);
+  if (!blocks_reach_all(call)) out.zero_(), lse.fill_(kMinusInfinity);
   const Tensor& max_logit = std::get<2>(results).fill_(kMinusInfinity);
   const Tensor sink = is_given(call.sink) ? call.sink->to(lse.scalar_type()).reshape({call.q.size(2), 1, 1}) : Tensor();
 
@@ -216,7 +242,9 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Call& call = backward.forward;
   Tensor grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink;
   std::tie(grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope, grad_sink) = backward.allocate();
-  for (const Tensor& gradient : {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope}) gradient.zero_();
+  if (!blocks_reach_all(call)) {
+    for (const Tensor& gradient : {grad_q, grad_k, grad_v, grad_q_rope, grad_k_rope}) gradient.zero_();
+  }
   const Tensor deltas = is_given(backward.grad_lse) ? copy_as(*backward.grad_lse, wide_dtype(call.q)).neg_()
                                                     : at::zeros_like(backward.lse);
   const Tensor unreached = backward.lse.isneginf();

@@ -81,8 +81,8 @@ struct Matrices {
   }
 
   // Writes the activation and its slope, from one exponential.
-  void activate_with_slope(Tensor activated, Tensor slope, const Tensor& z) const {
-    const Tensor source = read(z, activated), one = at::ones({}, slope.options());
+  void activate_with_slope(Tensor activated, Tensor slope, const Tensor& z, const Tensor& one) const {
+    const Tensor source = read(z, activated);
     if (call.gate_activation == "silu") {
       at::mul_out(activated, source, at::sigmoid_out(slope, source));
       at::lerp_out(slope, activated, one, slope);
@@ -119,21 +119,32 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Matrices given(call);
   const Tensor grad_out = given.matrix(backward.grad_out), input_results = given.matrix(grad_input),
                gate_results = given.gate.defined() ? given.matrix(grad_gate) : Tensor();
-  const auto zeros_for = [&](const Tensor& gradient) {
-    return at::zeros({gradient.numel()}, gradient.options().dtype(wide_dtype(call.input)));
+  const at::TensorOptions wide = call.input.options().dtype(wide_dtype(call.input));
+  const Tensor one = given.gate.defined() ? at::ones({}, wide) : Tensor();
+  const auto zeros_for = [&](const Tensor& parameter) {
+    return parameter.defined() ? at::zeros({parameter.numel()}, wide) : Tensor();
   };
-  const Tensor weight_sums = zeros_for(grad_weight), bias_sums = zeros_for(grad_bias),
-               alpha_sum = zeros_for(grad_alpha);
+  const Tensor weight_sums = zeros_for(given.weight), bias_sums = zeros_for(given.bias),
+               alpha_sum = zeros_for(given.alpha);
 
   given.for_each([&](const auto& block) {
     const Tensor rows = block(given.input), result = block(input_results);
-    Tensor values = call.op == "swiglu" ? given.widened(rows) : given.room_like(rows);
-    const Tensor scale = call.op == "swiglu" ? Tensor() : given.transform(values, rows);
+    Tensor values = given.room_like(rows);
+    if (call.op == "swiglu") {  // `values` serves twice, to keep the block in a small cache
+      const Tensor activated = given.room_for(result), slope = given.room_for(block(gate_results));
+      given.activate_with_slope(activated, slope, block(given.gate), one);
+      const Tensor upstream = given.read(block(grad_out), values);
+      result.copy_(activated.mul_(upstream));
+      slope.mul_(upstream);
+      block(gate_results).copy_(slope.mul_(given.read(rows, values)));
+      return;
+    }
+    const Tensor scale = given.transform(values, rows);
     // `gradient` may be the caller's tensor, until a step has written `room`.
     Tensor room = given.room_for(result), gradient;
     if (given.gate.defined()) {
       const Tensor slope = given.room_for(block(gate_results)), upstream = given.widened(block(grad_out));
-      given.activate_with_slope(room, slope, block(given.gate));
+      given.activate_with_slope(room, slope, block(given.gate), one);
       slope.mul_(upstream).mul_(values);
       block(gate_results).copy_(given.weight.defined() ? slope.mul_(given.weight) : slope);
       gradient = room.mul_(upstream);
@@ -155,9 +166,9 @@ Gradients aten_backward(const BackwardCall& backward) {
     result.copy_(room);
   });
 
-  grad_weight.view(-1).copy_(weight_sums);
-  grad_bias.view(-1).copy_(bias_sums);
-  grad_alpha.view(-1).copy_(alpha_sum);
+  if (weight_sums.defined()) grad_weight.view(-1).copy_(weight_sums);
+  if (bias_sums.defined()) grad_bias.view(-1).copy_(bias_sums);
+  if (alpha_sum.defined()) grad_alpha.view(-1).copy_(alpha_sum);
   return {grad_input, grad_weight, grad_bias, grad_gate, grad_alpha};
 }
 
