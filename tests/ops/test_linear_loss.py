@@ -229,13 +229,14 @@ def test_huge_equal_logits_give_ln_2(target):
 
 
 @on_halves(torch.bfloat16, spec=JSD_SPEC)
-@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
-def test_a_student_near_its_teacher(target, beta):
+@pytest.mark.parametrize("beta", [0.0, 0.001, 1 / 32, 0.5, 31 / 32, 1.0])
+@pytest.mark.parametrize("distance", [0.002, 0.1])
+def test_a_student_near_its_teacher(target, beta, distance):
     make = target.maker()
     arguments = jsd_call(make, (30,), 5003, deviation=3.0, beta=beta, reduction="none")
     same = {"teacher_hidden": arguments["hidden"], "teacher_weight": arguments["weight"]}
     assert not any(x.any() for x in evaluate(JSD_SPEC, JSD_SPEC.function, arguments | same).values())
-    check(JSD_SPEC, target, arguments | same | {"hidden": arguments["hidden"] + make.normal(30, 40, scale=0.002)})
+    check(JSD_SPEC, target, arguments | same | {"hidden": arguments["hidden"] + make.normal(30, 40, scale=distance)})
 
 
 @on_halves(torch.bfloat16)

@@ -221,12 +221,22 @@ JSD_SPEC = OpSpec(
             f"beta-{beta}-{budget}": partial(
                 jsd_call, tokens=(3, 15), classes=1003, beta=beta, deviation=3.0, memory_budget=budget
             )
-            for beta in (0.0, 0.1, 1.0)
+            for beta in (0.0, 0.01, 0.1, 1.0)
             for budget in (None, 200_000)
         },
+        # Where there are clusters, 1 to 8 blocks hold all but the last of these rows.
+        **{
+            f"slices-of-{classes}": partial(jsd_call, tokens=(4,), classes=classes, features=8, beta=beta)
+            for classes, beta in [(16385, 0.5), (20481, 0.0), (43003, 1.0), (76806, 0.99), (163840, 0.3), (163841, 0.5)]
+        },
+        "many-rows-for-a-cluster": partial(
+            jsd_call, tokens=(280,), classes=20483, features=8, ignored=0.4, reduction="none"
+        ),
         "no-target": partial(jsd_call, tokens=(9,), classes=100, ignored=None, reduction="sum", skip_ignored=True),
     },
-    draw=partial(drawn, make_call=jsd_call, beta=[0.0, 0.5, 0.9, 1.0], temperature=[1.0, 2.0], reduction=REDUCTIONS),
+    draw=partial(
+        drawn, make_call=jsd_call, beta=[0.0, 0.02, 0.5, 0.9, 1.0], temperature=[1.0, 2.0], reduction=REDUCTIONS
+    ),
     errors=[
         *SHARED_ERRORS,
         BAD_REDUCTION,

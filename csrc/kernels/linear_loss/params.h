@@ -26,6 +26,7 @@ struct TileParams {
   const float* inverse_temperature;
   const float* coefficients;  // as columns.h lists them; needed with `gradient`
   float* statistics;          // likewise; a scan writes them
+  Gpu gpu;
 };
 
 struct SoftmaxParams : TileParams {
@@ -36,7 +37,6 @@ struct SoftmaxParams : TileParams {
   const float* class_weight_sum;  // over all classes; needed with `class_weight`
   float softcap;                  // 0: none
   bool with_entropy;
-  int shared_bytes;  // the most that one block can have
 };
 
 // For a kernel that computes the logits itself, in bfloat16. It takes no bias, smoothing, cap or entropy. Its scan
@@ -45,7 +45,6 @@ struct FusedParams : SoftmaxParams {
   Matrix hidden, weight;
   int features;       // a multiple of 8
   float2* tile_sums;  // a scan's scratch: one for each token and each kFusedClasses
-  int multiprocessors;
 };
 
 constexpr int kFusedClasses = 256;
@@ -56,26 +55,46 @@ struct DivergenceParams : TileParams {
   float teacher_share, student_share;  // of the mixture
 };
 
+// One for each row, or with a stride of 0 the same for all.
+struct Numbers {
+  const float* data;  // null if absent
+  int64_t stride;
+};
+
 struct ScaleParams {
   int64_t rows, columns;                  // a multiple of 8 columns
   Dtype source_dtype, destination_dtype;  // the same, or float32 and 16-bit
   Matrix source, destination;             // may be the same
-  const float* scale;
-  int64_t scale_stride;  // from row to row
+  Numbers scale;                          // absent: 1
 };
 
-// Fills the tensors of a TokenTerms, which ops/linear_loss/batch.h describes.
-struct TokenParams {
+// These three are for the steps of ops/linear_loss/tokens.h.
+struct DescribeParams {
   int64_t tokens, classes, ignore_index;
   const int64_t* given_target;  // null: all tokens count
   float inverse_temperature, of_target;
   bool* ignored;
   int64_t* target;  // null: only whether a token is ignored matters
-  float *one_where_counted, *inverse_temperatures, *coefficients;
-  float *divisor, *zero, *one;
+  float *inverse_temperatures, *coefficients, *counted;
 };
 
-cudaError_t launch_describe_tokens(const TokenParams& params, cudaStream_t stream);
+struct TermParams {
+  int64_t tokens;
+  Numbers terms, less, divisor;
+  bool is_summed;
+  float* out;
+};
+
+struct FactorParams {
+  int64_t tokens;
+  const bool* ignored;
+  Numbers upstream, divisor, left_out;
+  float* factors;
+};
+
+cudaError_t launch_describe_tokens(const DescribeParams& params, cudaStream_t stream);
+cudaError_t launch_write_terms(const TermParams& params, cudaStream_t stream);
+cudaError_t launch_row_factors(const FactorParams& params, cudaStream_t stream);
 // A scan takes all classes.
 cudaError_t launch_softmax_scan(const SoftmaxParams& params, cudaStream_t stream);
 cudaError_t launch_softmax_gradient(const SoftmaxParams& params, cudaStream_t stream);

@@ -17,6 +17,10 @@ __device__ __forceinline__ T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.row_stride;
 }
 
+__device__ __forceinline__ float number_or(const Numbers& numbers, int64_t row, float absent) {
+  return numbers.data ? numbers.data[row * numbers.stride] : absent;
+}
+
 // `kSize` neighbours, as they lie in memory: an aligned group, or one element.
 template <class T, int kSize>
 struct Run {

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(Segments::kMostThreads)
     scale_rows(const ScaleParams params, const Segments segments) {
   const Source* source = row_of<Source>(params.source, segments.row());
   Destination* destination = row_of<Destination>(params.destination, segments.row());
-  const float scale = params.scale[segments.row() * params.scale_stride];
+  const float scale = number_or(params.scale, segments.row(), 1);
   if (scale == 0) return write_zeros(destination, segments.range());
   walk_row<kInFlight>(
       segments.range(), [&]<int kSize>(int column, Width<kSize>) { return Run<Source, kSize>::load(source + column); },

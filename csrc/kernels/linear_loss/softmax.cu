@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(Segments::kMostThreads)
 cudaError_t launch_softmax_scan(const SoftmaxParams& params, cudaStream_t stream) {
   constexpr int kReductionBytes = kWarpSize * sizeof(Scan);
   constexpr int kGroupsPerThread = 12;
-  const int room = std::min(params.shared_bytes - kReductionBytes, kMostCacheBytes);
+  const int room = std::min(params.gpu.shared_bytes - kReductionBytes, kMostCacheBytes);
   const int cached_classes = std::min(params.gradient_classes, room / 2) / kGroup * kGroup;
   const Grid grid{params.tokens, threads_for(params.classes, kGroupsPerThread, kScanThreads),
                   kReductionBytes + cached_classes * 2};

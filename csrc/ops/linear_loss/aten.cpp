@@ -181,6 +181,7 @@ void differentiate(const Tile& tile) {
 }
 
 void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& scale) {
+  if (!scale.defined()) return void(destination.copy_(source));
   const Tensor factors = scale.expand({source.size(0)}).unsqueeze(1);
   for_each_span(source.size(0), items_per_hot_block(source, 4 * source.size(1)), [&](Span rows) {
     rows.of(destination).copy_(zero_rows(rows.of(source) * rows.of(factors), rows.of(factors) == 0));
@@ -192,7 +193,7 @@ Gradients aten_backward(const BackwardCall& call) { return run_backward(call, kA
 
 }  // namespace
 
-const TileWork kAtenWork{scan, differentiate, scale_rows, /*has_widening_products=*/false};
+const TileWork kAtenWork{&kAtenTokenWork, scan, differentiate, scale_rows, /*has_widening_products=*/false};
 
 TORCH_LIBRARY_IMPL(torchweld, CompositeExplicitAutograd, library) {
   Forward::implement<portable_forward<Call, aten_forward>>(library, "_linear_loss_fwd");

@@ -1,6 +1,7 @@
 // The linear losses on CUDA tensors: routing, and the launches for a tile.
 #include "ops/common/cuda.h"
 #include "kernels/linear_loss/params.h"
+#include "ops/linear_loss/bytes.h"
 #include "ops/linear_loss/tiles.h"
 
 namespace torchweld::linear_loss {
@@ -10,7 +11,12 @@ Matrix matrix_of(const Tensor& tensor) {
   return tensor.defined() ? Matrix{tensor.data_ptr(), tensor.stride(0)} : Matrix{};
 }
 
-TileParams tile_params(const Tile& tile) {
+Numbers numbers_of(const Tensor& scalar_or_each) {
+  return {floats_or_null(scalar_or_each),
+          scalar_or_each.defined() && scalar_or_each.dim() > 0 ? scalar_or_each.stride(0) : 0};
+}
+
+TileParams tile_params(const Tile& tile, const Gpu& gpu) {
   return {.dtype = dtype_of(tile.batch.hidden),
           .tokens = tile.tokens.count,
           .classes = static_cast<int>(tile.classes.count),
@@ -20,20 +26,20 @@ TileParams tile_params(const Tile& tile) {
           .ignored = tile.tokens.of(tile.batch.ignored).const_data_ptr<bool>(),
           .inverse_temperature = floats_or_null(tile.tokens.of(tile.batch.inverse_temperature)),
           .coefficients = floats_or_null(tile.tokens.of(tile.coefficients)),
-          .statistics = floats_or_null(tile.tokens.of(tile.statistics))};
+          .statistics = floats_or_null(tile.tokens.of(tile.statistics)),
+          .gpu = gpu};
 }
 
 SoftmaxParams softmax_params(const Tile& tile, const Gpu& gpu) {
   const Batch& batch = tile.batch;
-  return {tile_params(tile),
+  return {tile_params(tile, gpu),
           /*first_class=*/static_cast<int>(tile.classes.first),
           tile.tokens.of(batch.target).const_data_ptr<int64_t>(),
           floats_or_null(tile.classes.of(batch.bias)),
           batch.call.label_smoothing > 0 ? floats_or_null(tile.classes.of(batch.class_weight)) : nullptr,
           floats_or_null(batch.class_weight_sum),
           static_cast<float>(batch.call.softcap.value_or(0)),
-          batch.call.return_entropy,
-          gpu.shared_bytes};
+          batch.call.return_entropy};
 }
 
 template <auto kLaunchSoftmax, auto kLaunchDivergence>
@@ -41,8 +47,8 @@ void launch_for_tile(const Tile& tile) {
   const CudaScope cuda(tile.logits);
   if (!tile.batch.call.has_teacher()) return cuda.launch(kLaunchSoftmax, softmax_params(tile, cuda.gpu()));
   const double beta = tile.batch.call.beta;
-  cuda.launch(kLaunchDivergence, {tile_params(tile), matrix_of(tile.teacher_logits), static_cast<float>(beta),
-                                  static_cast<float>(1 - beta)});
+  cuda.launch(kLaunchDivergence, {tile_params(tile, cuda.gpu()), matrix_of(tile.teacher_logits),
+                                  static_cast<float>(beta), static_cast<float>(1 - beta)});
 }
 
 bool in_vectors(const Tensor& matrix) {
@@ -55,12 +61,9 @@ bool can_fuse(const Batch& batch) {
 }
 
 FusedParams fused_params(const Tile& tile, const Gpu& gpu, const Tensor& tile_sums) {
-  return {softmax_params(tile, gpu),
-          matrix_of(tile.tokens.of(tile.batch.hidden)),
-          matrix_of(tile.classes.of(tile.batch.weight)),
-          static_cast<int>(tile.batch.weight.size(1)),
-          reinterpret_cast<float2*>(floats_or_null(tile_sums)),
-          gpu.multiprocessors};
+  return {softmax_params(tile, gpu), matrix_of(tile.tokens.of(tile.batch.hidden)),
+          matrix_of(tile.classes.of(tile.batch.weight)), static_cast<int>(tile.batch.weight.size(1)),
+          reinterpret_cast<float2*>(floats_or_null(tile_sums))};
 }
 
 constexpr auto scan = launch_for_tile<launch_softmax_scan, launch_divergence_scan>;
@@ -88,45 +91,67 @@ void scale_rows(const Tensor& destination, const Tensor& source, const Tensor& s
                                                .destination_dtype = dtype_of(destination),
                                                .source = matrix_of(source),
                                                .destination = matrix_of(destination),
-                                               .scale = scale.const_data_ptr<float>(),
-                                               .scale_stride = scale.dim() == 0 ? 0 : scale.stride(0)});
+                                               .scale = numbers_of(scale)});
 }
 
-TokenTerms describe_tokens(const Call& call, const Tensor& target, double of_target) {
-  const int64_t tokens = call.tokens().expect_int();
-  const at::TensorOptions wide = call.wide();
-  const Tensor given = target.defined() ? target.contiguous() : target;
-  TokenTerms terms{.ignored = at::empty({tokens}, wide.dtype(at::kBool)),
-                   .target = call.has_teacher() ? Tensor() : at::empty({tokens}, wide.dtype(at::kLong)),
-                   .inverse_temperature = at::empty({tokens}, wide),
-                   .counted = at::empty({tokens}, wide),
-                   .plain_values = at::empty({tokens, kCoefficients}, wide),
-                   .count = at::empty({}, wide),
-                   .zero = at::empty({}, wide),
-                   .one = at::empty({}, wide)};
-  const auto indices = [](const Tensor& tensor) { return tensor.defined() ? tensor.data_ptr<int64_t>() : nullptr; };
-  CudaScope(call.hidden)
-      .launch(launch_describe_tokens, {.tokens = tokens,
-                                       .classes = call.weight.size(0),
-                                       .ignore_index = call.ignore_index,
-                                       .given_target = indices(given),
-                                       .inverse_temperature = static_cast<float>(1 / call.temperature),
-                                       .of_target = static_cast<float>(of_target / call.temperature),
-                                       .ignored = terms.ignored.data_ptr<bool>(),
-                                       .target = indices(terms.target),
-                                       .one_where_counted = floats_or_null(terms.counted),
-                                       .inverse_temperatures = floats_or_null(terms.inverse_temperature),
-                                       .coefficients = floats_or_null(terms.plain_values),
-                                       .divisor = floats_or_null(terms.count),
-                                       .zero = floats_or_null(terms.zero),
-                                       .one = floats_or_null(terms.one)});
+TokenTerms allocate_terms(const GivenTokens& given) {
+  constexpr int64_t kTokenBytes = sizeof(int64_t) + (kCoefficients + 1) * sizeof(float) + sizeof(bool);
+  const Tensor memory = workspace(given.count * kTokenBytes + sizeof(float), given.call.hidden);
+  int64_t used = 0;
+  const auto take = [&](at::ScalarType dtype, at::IntArrayRef shape) {
+    const Tensor part = view_of(memory, used, dtype, shape);
+    used += static_cast<int64_t>(part.nbytes());
+    return part;
+  };
+  TokenTerms terms;  // taken widest first, which keeps them aligned
+  terms.unit_values = take(at::kFloat, {given.count, kCoefficients});
+  if (!given.call.has_teacher()) terms.target = take(at::kLong, {given.count});
+  terms.inverse_temperature = take(at::kFloat, {given.count});
+  terms.counted = take(at::kFloat, {});
+  terms.ignored = take(at::kBool, {given.count});
   return terms;
 }
 
+TokenTerms describe_tokens(const GivenTokens& given) {
+  const Call& call = given.call;
+  const Tensor target = contiguous_or_undefined(given.target);
+  const TokenTerms terms = allocate_terms(given);
+  const auto indices = [](const Tensor& tensor) { return tensor.defined() ? tensor.data_ptr<int64_t>() : nullptr; };
+  CudaScope(call.hidden)
+      .launch(launch_describe_tokens, {.tokens = given.count,
+                                       .classes = call.weight.size(0),
+                                       .ignore_index = call.ignore_index,
+                                       .given_target = indices(target),
+                                       .inverse_temperature = static_cast<float>(1 / call.temperature),
+                                       .of_target = static_cast<float>(given.of_target / call.temperature),
+                                       .ignored = terms.ignored.data_ptr<bool>(),
+                                       .target = indices(terms.target),
+                                       .inverse_temperatures = floats_or_null(terms.inverse_temperature),
+                                       .coefficients = floats_or_null(terms.unit_values),
+                                       .counted = floats_or_null(terms.counted)});
+  return terms;
+}
+
+void write_terms(const Tensor& out, const Tensor& terms, const Tensor& less, const Tensor& divisor) {
+  CudaScope(out).launch(launch_write_terms, {terms.numel(), numbers_of(terms), numbers_of(less), numbers_of(divisor),
+                                             /*is_summed=*/out.dim() == 0, floats_or_null(out)});
+}
+
+Tensor row_factors(const Tensor& ignored, const Quotient& upstream, const Tensor& statistics, at::ScalarType wide) {
+  const Tensor factors = at::empty(ignored.sizes(), ignored.options().dtype(wide));
+  const Numbers left_out =
+      statistics.defined() ? Numbers{floats_or_null(statistics) + kRowFactor, statistics.stride(0)} : Numbers{};
+  CudaScope(ignored).launch(launch_row_factors,
+                            {ignored.numel(), ignored.const_data_ptr<bool>(), numbers_of(upstream.dividend),
+                             numbers_of(upstream.divisor), left_out, floats_or_null(factors)});
+  return factors;
+}
+
 TileWork work_for(Backend backend, const Call& call, const Gpu& gpu) {
+  static constexpr TokenWork kTokenWork{describe_tokens, write_terms, row_factors};
   if (backend == Backend::kSm90)
-    return {scan_on_hopper, differentiate_on_hopper, scale_rows, true, can_fuse, describe_tokens};
-  if (backend == Backend::kSm80) return {scan, differentiate, scale_rows, true, nullptr, describe_tokens};
+    return {&kTokenWork, scan_on_hopper, differentiate_on_hopper, scale_rows, true, can_fuse};
+  if (backend == Backend::kSm80) return {&kTokenWork, scan, differentiate, scale_rows, true};
   TileWork work = kAtenWork;
   work.has_widening_products = gpu.capability >= 80 || call.hidden.scalar_type() == at::kHalf;
   return work;

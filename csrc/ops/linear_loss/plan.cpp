@@ -1,6 +1,7 @@
 #include "ops/linear_loss/plan.h"
 
 #include "kernels/common/integer.h"
+#include "ops/linear_loss/bytes.h"
 
 namespace torchweld::linear_loss {
 namespace {
@@ -20,11 +21,6 @@ SymInt one_if_at_most(const SymInt& value, const SymInt& bound) { return (bound 
 // `count` itself if it is under one tile.
 SymInt in_whole_tiles(const SymInt& count) {
   return (count / kProductTile * kProductTile).max(count.min(kProductTile));
-}
-
-Tensor view_of(const Tensor& bytes, const SymInt& offset, at::ScalarType dtype, at::IntArrayRef shape) {
-  const auto size = static_cast<int64_t>(c10::multiply_integers(shape) * c10::elementSize(dtype));
-  return (size == bytes.numel() ? bytes : bytes.narrow(0, offset.expect_int(), size)).view(dtype).view(shape);
 }
 
 }  // namespace
@@ -109,10 +105,10 @@ Plan::Sums Plan::sums(const Tensor& carried) const {
   const at::ScalarType wide = wide_dtype(call_.hidden);
   Sums sums;
   if (call_.wants(kWeight)) sums.weight = view_of(carried, 0, wide, call_.weight.sizes());
-  if (call_.wants(kBias)) sums.bias = view_of(carried, bytes.weight, wide, {row_stride()});
+  if (call_.wants(kBias)) sums.bias = view_of(carried, bytes.weight.expect_int(), wide, {row_stride()});
   if (call_.wants(kHidden)) {
-    sums.hidden =
-        view_of(carried, bytes.weight + bytes.bias, hidden_sum_dtype(), {tokens_.expect_int(), call_.weight.size(1)});
+    sums.hidden = view_of(carried, (bytes.weight + bytes.bias).expect_int(), hidden_sum_dtype(),
+                          {tokens_.expect_int(), call_.weight.size(1)});
   }
   return sums;
 }

@@ -1,4 +1,5 @@
 // The walks over chunks and slabs that plan.h describes, for every loss and backend.
+#include "kernels/common/integer.h"
 #include "ops/common/blocks.h"
 #include "ops/linear_loss/plan.h"
 #include "ops/linear_loss/products.h"
@@ -10,8 +11,9 @@ namespace {
 struct Walk {
   const Call& call;
   const TileWork& work;
+  const bool is_backward;
   const Plan plan{call};
-  const Batch batch{call, work.describe_tokens};
+  const Batch batch{call, *work.for_tokens, /*is_checked=*/is_backward};
   const Products products{work};
   const bool fused = work.computes_logits && work.computes_logits(batch);
 
@@ -29,10 +31,8 @@ struct Walk {
     if (fused) return {batch, tokens, classes, statistics, coefficients};
     Tile tile{batch, tokens, classes, statistics, coefficients, room};
     if (call.has_teacher()) {
-      const int64_t row_stride = (classes.count + 7) / 8 * 8;
-      const Tensor both = at::empty({2, tokens.count, row_stride}, call.wide()).narrow(2, 0, classes.count);
-      tile.logits = both[0];
-      tile.teacher_logits = both[1];
+      for (Tensor* logits : {&tile.logits, &tile.teacher_logits})
+        *logits = at::empty_strided({tokens.count, classes.count}, {round_up(classes.count, 8), 1}, call.wide());
       products.write_logits(tile.teacher_logits, tokens.of(batch.teacher_hidden), classes.of(batch.teacher_weight));
     }
     products.write_logits(tile.logits, tokens.of(batch.hidden), classes.of(batch.weight));
@@ -40,18 +40,14 @@ struct Walk {
   }
 
   Tensor empty_hidden_rows() const { return at::empty(batch.hidden.sizes(), call.hidden.options()); }
-  Tensor as_hidden_gradient(const Tensor& rows) const {
-    return call.hidden.dim() == 2 ? batch.spread(rows) : batch.spread(rows).view(call.hidden.sizes());
-  }
 };
 
-void add_to_sums(const Walk& walk, const Plan::Sums& sums, const Tile& tile, const Tensor& counted,
-                 const Tensor& attenuation) {
+void add_to_sums(const Walk& walk, const Plan::Sums& sums, const Tile& tile, const Tensor& attenuation) {
   const Span chunk = tile.tokens;
   const bool first = chunk.first == 0;
   // Fused work is bfloat16, which has no attenuation. An ignored token's 0 keeps out the NaN that its state may hold.
-  const Tensor factors =
-      walk.fused ? walk.batch.row_factors(chunk.of(tile.statistics)).mul_(chunk.of(counted)) : chunk.of(counted);
+  const Tensor factors = walk.work.for_tokens->row_factors(
+      chunk.of(walk.batch.ignored), {}, walk.fused ? chunk.of(tile.statistics) : Tensor(), wide_dtype(tile.statistics));
   if (sums.hidden.defined()) {
     walk.products.write_for_hidden(chunk.of(sums.hidden), tile.gradient, walk.batch.weight,
                                    walk.fused ? factors : attenuation);
@@ -69,7 +65,6 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
   const int64_t tokens = walk.batch.tokens(), classes = walk.batch.classes(), chunk_tokens = walk.plan.chunk_tokens();
   const Coefficients unit = strategy == Strategy::kDefer ? Coefficients{} : walk.batch.unit_coefficients();
   const Plan::Sums sums = finishes ? walk.plan.sums(carried) : Plan::Sums{};
-  const Tensor counted = finishes ? walk.batch.one_where_counted() : Tensor();
   const Tensor kept = walk.plan.kept(carried);
   const int64_t kept_whole = kept.size(1) >= classes ? kept.size(0) : 0;
   const int64_t scratch_rows = walk.fused && !finishes ? 0 : std::clamp<int64_t>(tokens - kept_whole, 0, chunk_tokens);
@@ -88,7 +83,7 @@ void walk_chunks(const Walk& walk, const Tensor& statistics, const Tensor& carri
     if (strategy == Strategy::kKeepGradient && kept.size(1) > 0)
       tile.gradient = Span{0, std::min(classes, kept.size(1))}.of(chunk.of(kept), 1);
     walk.work.scan(tile);
-    if (finishes) add_to_sums(walk, sums, tile, counted, unit.attenuation);
+    if (finishes) add_to_sums(walk, sums, tile, unit.attenuation);
   });
 }
 
@@ -97,14 +92,14 @@ using Found = Plan::Sums;
 
 Found scale_sums(const Walk& walk, const BackwardCall& backward) {
   const Plan::Sums sums = walk.plan.sums(backward.carried.contiguous());
-  const Tensor upstream = walk.batch.upstream(backward.grad_out);
+  const Quotient upstream = walk.batch.upstream(backward.grad_out);
   Found found;
   if (walk.call.wants(kHidden)) {
     found.hidden = walk.empty_hidden_rows();
-    walk.work.scale_rows(found.hidden, walk.all_tokens().of(sums.hidden), walk.batch.zero_where_ignored(upstream));
+    walk.work.scale_rows(found.hidden, walk.all_tokens().of(sums.hidden), walk.batch.row_factors(upstream));
   }
   if (!walk.call.wants(kWeight | kBias)) return found;
-  const Tensor scale = upstream * walk.batch.unit_coefficients().attenuation;
+  const Tensor scale = walk.batch.unit_coefficients().attenuated(upstream.value());
   if (walk.call.wants(kWeight)) {
     found.weight = walk.call.allocate_gradient(kWeight);
     walk.work.scale_rows(found.weight, sums.weight, scale);
@@ -153,7 +148,7 @@ class HeadGradients {
     if (!walk.call.wants(kWeight)) return;
     found.weight = walk.call.allocate_gradient(kWeight);
     hidden_ = walk.products.scaled_rows(walk.batch.hidden, lacks_range ? shares_ : factors);
-    weight_scale_ = lacks_range ? largest_ : walk.batch.wide_one();
+    if (lacks_range) weight_scale_ = largest_;
   }
 
   void write(Span classes, const Tensor& gradient) const {
@@ -172,21 +167,18 @@ class HeadGradients {
 Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
   const Batch& batch = walk.batch;
   const bool ahead = walk.plan.strategy() == Strategy::kKeepGradient;
-  const Coefficients coefficients = ahead ? batch.unit_coefficients() : batch.coefficients(backward);
-  const Tensor upstream =
-      ahead ? batch.zero_where_ignored(batch.upstream(backward.grad_out)) : batch.one_where_counted();
-  const Tensor statistics = backward.statistics.contiguous();
-  const Tensor factors = batch.hidden.scalar_type() == at::kHalf ? upstream * coefficients.attenuation : upstream;
+  Coefficients coefficients = ahead ? batch.unit_coefficients() : batch.coefficients(backward);
+  const Tensor statistics = walk.all_tokens().of(backward.statistics.contiguous());
+  const bool lacks_factors = ahead && walk.call.is_plain();
+  const Tensor factors = coefficients.attenuated(
+      batch.row_factors(ahead ? batch.upstream(backward.grad_out) : Quotient{}, lacks_factors ? statistics : Tensor()));
   const Tensor room = walk.plan.kept(backward.carried.contiguous());
   const Tensor kept = Span{0, std::min(room.size(0), batch.tokens())}.of(room);
   const Span ready{0, ahead ? std::min(kept.size(1), batch.classes()) : 0},
       rest{ready.count, batch.classes() - ready.count};
-  if (ahead && walk.call.is_plain()) {
-    // The slabs that are computed again share their sums with the kept gradient, so they must lack the same factors.
-    const Tensor row_factors = batch.row_factors(walk.all_tokens().of(statistics));
-    factors.mul_(row_factors);
-    if (rest.count > 0) coefficients.values.div_(row_factors.unsqueeze(1));
-  }
+  // The slabs that are computed again share their sums with the kept gradient, so they must lack the same factors.
+  if (lacks_factors && rest.count > 0)
+    coefficients.values = coefficients.values / left_out_factors(statistics).unsqueeze(1);
 
   Found found;
   Tensor hidden_sum;
@@ -222,8 +214,7 @@ Found walk_slabs(const Walk& walk, const BackwardCall& backward) {
 }  // namespace
 
 Results run_forward(const Call& call, const TileWork& work) {
-  const Walk walk{call, work};
-  walk.batch.check_values();
+  const Walk walk{call, work, /*is_backward=*/false};
   const auto [out, entropy, statistics, carried] = call.allocate();
   if (walk.batch.tokens() < statistics.size(0)) statistics.zero_();
   if (carried.numel() == Plan::kLeastCarriedBytes) carried.zero_();
@@ -234,14 +225,17 @@ Results run_forward(const Call& call, const TileWork& work) {
 
 Gradients run_backward(const BackwardCall& backward, const TileWork& work) {
   const Call& call = backward.forward;
-  const Walk walk{call, work};
+  const Walk walk{call, work, /*is_backward=*/true};
   Found found;
   if (walk.batch.tokens() > 0) {
     found =
         walk.plan.strategy() == Strategy::kFinishInForward ? scale_sums(walk, backward) : walk_slabs(walk, backward);
   }
-  const auto zeros = [&](Wanted which) { return call.allocate_gradient(which).zero_(); };
-  return {found.hidden.defined() ? walk.as_hidden_gradient(found.hidden) : zeros(kHidden),
+  const auto zeros = [&](Wanted which) {
+    const Tensor gradient = call.allocate_gradient(which);
+    return call.wants(which) ? gradient.zero_() : gradient;
+  };
+  return {found.hidden.defined() ? walk.batch.spread(found.hidden, call.hidden.sizes()) : zeros(kHidden),
           found.weight.defined() ? found.weight : zeros(kWeight), found.bias.defined() ? found.bias : zeros(kBias)};
 }
 

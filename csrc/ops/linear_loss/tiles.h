@@ -32,18 +32,19 @@ struct Tile {
 };
 
 struct TileWork {
+  const TokenWork* for_tokens;
   // Takes all classes. Writes the tokens' statistics and then, if it is defined, the gradient.
   void (*scan)(const Tile&);
   // Writes the gradient from the statistics.
   void (*differentiate)(const Tile&);
-  // destination = source * scale, for a wide scalar or a number for each row. A scale of 0 gives 0, even for NaN.
+  // destination = source * scale, for a wide scalar, a number for each row, or no scale. One of 0 gives 0, even for
+  // NaN.
   void (*scale_rows)(const Tensor& destination, const Tensor& source, const Tensor& scale);
   // Whether the device multiplies 16-bit matrices into a float32 one.
   bool has_widening_products;
   // Whether `scan` and `differentiate` compute the logits of this batch themselves. A scan then writes `logits` if it
   // is defined, and may leave a factor out of each row of the gradient. `differentiate` computes them if it is not.
   bool (*computes_logits)(const Batch&) = nullptr;
-  DescribeTokens describe_tokens = nullptr;
 };
 
 extern const TileWork kAtenWork;

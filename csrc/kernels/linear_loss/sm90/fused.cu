@@ -302,7 +302,7 @@ cudaError_t launch_product(const FusedParams& params, cudaStream_t stream) {
   Maps maps;
   TORCHWELD_TRY(make_map(maps.hidden, params.hidden, params.tokens, params.features));
   TORCHWELD_TRY(make_map(maps.weight, params.weight, params.classes, params.features));
-  const int pairs = std::min(params.multiprocessors / 2, tiles_across(params) * pairs_down(params));
+  const int pairs = std::min(params.gpu.multiprocessors / 2, tiles_across(params) * pairs_down(params));
   return launch(multiply_tiles<Writer>, {2 * pairs, kThreads, sizeof(Shared), 2}, stream, params, maps);
 }
 

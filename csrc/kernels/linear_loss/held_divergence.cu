@@ -1,0 +1,225 @@
+// The scan of a divergence that reads each logit once, for GPUs with clusters.
+//
+// Tiling:  persistent clusters of up to 8 blocks take a row at a time. A block has a slice of up to 20480 classes, and
+//          each of its 512 threads up to ten quads of four classes.
+// Roles:   in one turn a thread compares a row, and adds up the next row's denominators. The cluster then meets once
+//          for both, and the thread writes the first row's gradient.
+// Memory:  the row is in 80 registers a thread, where the terms replace the logits. The next one comes by cp.async to
+//          160 KB of shared memory, in slots of the thread's own.
+#include "kernels/common/async_copy.cuh"
+#include "kernels/common/cluster.cuh"
+#include "kernels/common/residency.cuh"
+#include "kernels/common/tile.cuh"
+#include "kernels/common/warpgroup.cuh"
+#include "kernels/linear_loss/comparison.cuh"
+#include "kernels/linear_loss/rows.cuh"
+
+namespace torchweld::linear_loss {
+namespace {
+
+constexpr int kThreads = 512, kWarps = kThreads / kWarpSize, kQuads = 10, kQuadClasses = 4;
+constexpr int kSliceClasses = kThreads * kQuads * kQuadClasses;
+
+struct alignas(16) Quad : Floats<kQuadClasses> {};
+
+// Of one row, and of the next.
+struct alignas(8) Findings {
+  Sums sums;
+  Denominators next;
+
+  __device__ static Findings empty() { return {{}, Denominators::empty()}; }
+
+  __device__ __forceinline__ Findings over_lanes(int team, float rate) const {
+    const auto join = [&](const RunningSum& own) {
+      const float top = reduce_lanes(own.largest, team, Max{});
+      return RunningSum{top, reduce_lanes(own.sum * own.decay_to(top, rate), team)};
+    };
+    return {reduce_lanes(sums, team), {join(next.student), join(next.teacher)}};
+  }
+};
+
+struct Shared {
+  Quad student[kQuads][kThreads], teacher[kQuads][kThreads];
+  Findings of_warps[kWarps], of_block[2];
+};
+
+struct Slices {
+  int count, length;
+};
+
+template <class T, class Comparison>
+class Holder {
+ public:
+  __device__ __forceinline__ Holder(const DivergenceParams& params, const Slices& slices)
+      : params_(params),
+        blocks_(slices.count),
+        first_(blockIdx.x % slices.count * slices.length),
+        classes_(min(slices.length, params.classes - first_)),
+        warp_quads_(
+            uniform(ceil_div(classes_ - static_cast<int>(threadIdx.x) * kQuadClasses, kQuadClasses * kThreads))) {}
+
+  __device__ __forceinline__ void run() {
+    const int step = gridDim.x / blocks_, first_row = blockIdx.x / blocks_;
+    const auto counts = [&](int row) { return row < params_.tokens && !params_.ignored[row]; };
+    // No copy overwrites the slots of classes that do not exist.
+    for_each_quad([&](int quad) {
+      shared().student[quad][threadIdx.x] =
+          shared().teacher[quad][threadIdx.x] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX};
+    });
+    bool is_counted = false, counts_next = counts(first_row);
+    if (counts_next) fetch(first_row);
+    RowStatistics known{};
+    float rate = 0;
+#pragma unroll 1
+    for (int row = first_row - step, turn = 0; row < params_.tokens; row += step, ++turn) {
+      const bool counts_later = counts(row + 2 * step);
+      const float next_rate = counts_next ? params_.inverse_temperature[row + step] * kLog2e : 1;
+      const bool has_gradient = is_counted && params_.gradient_classes > 0;
+      const float coefficient = has_gradient ? params_.coefficients[int64_t{row} * kCoefficients + kOfTarget] : 0;
+
+      Findings found = Findings::empty();
+      if (is_counted) found.sums = compare(known, rate);
+      if (counts_next) found.next = add_denominators(next_rate);
+      found = meet(found, next_rate, turn % 2);
+
+      known.sums = found.sums;
+      if (row >= 0) write(row, is_counted, known, coefficient);
+      for_each_quad([&](int quad) {
+        ours_[quad] = shared().student[quad][threadIdx.x], theirs_[quad] = shared().teacher[quad][threadIdx.x];
+      });
+      if (counts_later) fetch(row + 2 * step);
+      known = RowStatistics::of(found.next);
+      rate = next_rate, is_counted = counts_next, counts_next = counts_later;
+    }
+    arrive_at_cluster_with_shared();  // no block may end while another reads its findings
+    wait_for_cluster();
+  }
+
+ private:
+  __device__ __forceinline__ static Shared& shared() { return dynamic_shared<Shared>(); }
+  __device__ __forceinline__ static int column(int quad) { return (quad * kThreads + threadIdx.x) * kQuadClasses; }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_quad(const Visit& visit) const {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      if (quad < warp_quads_) visit(quad);
+    }
+  }
+
+  __device__ __forceinline__ void fetch(int row) const {
+    fetch(shared().student, row_of<float>(params_.logits, row) + first_);
+    fetch(shared().teacher, row_of<float>(params_.teacher_logits, row) + first_);
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void fetch(Quad (&slots)[kQuads][kThreads], const float* slice) const {
+    const int whole = classes_ / kQuadClasses * kQuadClasses;
+    const float* own = slice + column(0);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      copy_async_if(column(quad) < whole, shared_address(&slots[quad][threadIdx.x]),
+                    own + quad * kThreads * kQuadClasses);
+    }
+    if (whole == classes_ || threadIdx.x != whole / kQuadClasses % kThreads) return;
+#pragma unroll 1
+    for (int last = whole; last < classes_; ++last) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(slots) + 4 * last), "l"(slice + last)
+                   : "memory");
+    }
+  }
+
+  __device__ __forceinline__ Denominators add_denominators(float rate) const {
+    wait_for_copies<0>();
+    Denominators both = Denominators::empty();
+#pragma unroll 2
+    for (int quad = 0; quad < warp_quads_; ++quad) {
+      both.student.add<kQuadClasses>(Quad(shared().student[quad][threadIdx.x]), rate);
+      both.teacher.add<kQuadClasses>(Quad(shared().teacher[quad][threadIdx.x]), rate);
+    }
+    return both;
+  }
+
+  // Leaves the student's probabilities in `ours_`, and the pulls in `theirs_`.
+  __device__ __forceinline__ Sums compare(const RowStatistics& known, float rate) {
+    const Comparison comparison(params_);
+    Sums sums{};
+    for_each_quad([&](int quad) {
+#pragma unroll
+      for (int i = 0; i < kQuadClasses; ++i) {
+        const Terms terms = comparison({known, rate, ours_[quad][i], theirs_[quad][i]});
+        sums = sums + terms;
+        ours_[quad][i] = terms.student, theirs_[quad][i] = terms.pull;
+      }
+    });
+    return sums;
+  }
+
+  // Joins the findings of the cluster in a fixed order, for every thread.
+  __device__ __forceinline__ Findings meet(Findings found, float rate, int set) const {
+    found = found.over_lanes(kWarpSize, rate);
+    if (lane_index() == 0) shared().of_warps[threadIdx.x / kWarpSize] = found;
+    __syncthreads();
+    if (uniform(threadIdx.x) == 0) {
+      found = shared().of_warps[threadIdx.x % kWarps].over_lanes(kWarps, rate);
+      if (threadIdx.x == 0) shared().of_block[set] = found;
+    }
+    __syncwarp();
+    arrive_at_cluster_with_shared();
+    wait_for_cluster();
+    const int block = lane_index() % kPortableCluster;
+    found = block < blocks_ ? *in_block(&shared().of_block[set], block) : Findings::empty();
+    return found.over_lanes(kPortableCluster, rate);
+  }
+
+  // A last quad ends in the row's padding.
+  __device__ __forceinline__ void write(int row, bool is_counted, const RowStatistics& known, float coefficient) const {
+    if (threadIdx.x == 0 && first_ == 0)
+      reinterpret_cast<RowStatistics*>(params_.statistics)[row] = is_counted ? known : RowStatistics{};
+    const int end = min(classes_, params_.gradient_classes - first_);
+    uint2* gradient = reinterpret_cast<uint2*>(row_of<T>(params_.gradient, row) + first_) + threadIdx.x;
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const auto entry = [&](int i) { return coefficient * (theirs_[quad][i] - ours_[quad][i] * known.sums.pull); };
+      const uint2 bits{pack_pair<T>(entry(0), entry(1)), pack_pair<T>(entry(2), entry(3))};
+      if (column(quad) < end) __stwb(gradient + quad * kThreads, is_counted ? bits : uint2{});
+    }
+  }
+
+  const DivergenceParams& params_;
+  const int blocks_, first_, classes_, warp_quads_;
+  Quad ours_[kQuads] = {}, theirs_[kQuads] = {};
+};
+
+template <class T, class Comparison>
+__global__ void __launch_bounds__(kThreads, 1)
+    scan_held_rows(const __grid_constant__ DivergenceParams params, const Slices slices) {
+  Holder<T, Comparison>(params, slices).run();
+}
+
+}  // namespace
+
+bool can_hold_rows(const DivergenceParams& params) {
+  constexpr int kFewestClasses = 16384;  // shorter rows stay in L2
+  constexpr int64_t kMostTokens = 1 << 30;
+  return params.classes >= kFewestClasses && params.classes <= kPortableCluster * kSliceClasses &&
+         params.tokens <= kMostTokens && params.gpu.shared_bytes >= sizeof(Shared) &&
+         has_hopper_code(reinterpret_cast<const void*>(scan_held_rows<bfloat16, Mixture>));
+}
+
+cudaError_t launch_held_scan(const DivergenceParams& params, cudaStream_t stream) {
+  constexpr int kLineClasses = 64;
+  // A group of multiprocessors holds just two clusters of more than five blocks, so they may as well fill it.
+  const int least = ceil_div(params.classes, kSliceClasses), count = least > 5 ? kPortableCluster : least;
+  const Slices slices{count, round_up(ceil_div(params.classes, count), kLineClasses)};
+  return with_variant(params, [&]<class T, class Comparison>() {
+    const auto kernel = scan_held_rows<T, Comparison>;
+    Grid grid{0, kThreads, sizeof(Shared), count};
+    int clusters = 0;
+    TORCHWELD_TRY(count_resident(reinterpret_cast<const void*>(kernel), grid, clusters));
+    grid.blocks = std::min<int64_t>(clusters, params.tokens) * count;
+    return launch(kernel, grid, stream, params, slices);
+  });
+}
+
+}  // namespace torchweld::linear_loss
