@@ -229,7 +229,7 @@ def test_huge_equal_logits_give_ln_2(target):
 
 
 @on_halves(torch.bfloat16, spec=JSD_SPEC)
-@pytest.mark.parametrize("beta", [0.0, 0.001, 1 / 32, 0.5, 31 / 32, 1.0])
+@pytest.mark.parametrize("beta", [0.0, 0.001, 1 / 32, 0.5, 31 / 32, 0.999, 1.0])
 @pytest.mark.parametrize("distance", [0.002, 0.1])
 def test_a_student_near_its_teacher(target, beta, distance):
     make = target.maker()

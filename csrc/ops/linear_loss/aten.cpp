@@ -134,6 +134,22 @@ struct Comparison {
                                  .shift(block.rows.of(tile.logits) - block.rows.of(tile.teacher_logits),
                                         difference(kLargest, kTeacherLargest))
                                  .sub_(difference(kLogSum, kTeacherLogSum));
+
+    // The faster way below takes one logarithm from the other, which would lose a small share's digits.
+    constexpr double kSmallShare = 1.0 / 32, kFar = 80;
+    if (const double least = std::min(beta, 1 - beta); least > 0 && least < kSmallShare) {
+      // A share may round to 1.
+      const double above_minus_one =
+          log_ratio.scalar_type() == at::kDouble ? std::nextafter(-1.0, 0.0) : std::nextafter(-1.f, 0.f);
+      const auto mixture_over_one = [&](const Tensor& other_over_one, double others_share) {
+        const Tensor excess = other_over_one.clamp_max(kFar).expm1_().mul_(others_share);
+        return excess.clamp_min_(above_minus_one).log1p_().add_((other_over_one - kFar).clamp_min_(0));
+      };
+      pull = mixture_over_one(-log_ratio, beta).mul_(student).mul_(beta - 1);
+      divergence = mixture_over_one(log_ratio, 1 - beta).mul_(teacher).mul_(-beta).add_(pull);
+      return;
+    }
+
     // The smaller probability over the larger, less 1, parted by who leads. `where` is ten times slower on a CPU.
     const Tensor shortfall = log_ratio.abs().neg_().expm1_();
     const Tensor of_teacher = at::threshold_backward(shortfall, log_ratio, 0), &of_student = shortfall.sub_(of_teacher);
@@ -144,11 +160,7 @@ struct Comparison {
       divergence = beta == 0 ? surplus - teacher * log_ratio : pull - surplus;
       return;
     }
-    // A share may round to 1.
-    const double above_minus_one =
-        shortfall.scalar_type() == at::kDouble ? std::nextafter(-1.0, 0.0) : std::nextafter(-1.f, 0.f);
-    const Tensor leader_over_mixture =
-        of_teacher.mul_(beta).add_(of_student, 1 - beta).clamp_min_(above_minus_one).log1p_().neg_();
+    const Tensor leader_over_mixture = of_teacher.mul_(beta).add_(of_student, 1 - beta).log1p_().neg_();
     pull = log_ratio.clamp_max(0).add_(leader_over_mixture).mul_(student).mul_(1 - beta);
     divergence = leader_over_mixture.sub_(log_ratio.clamp_min(0)).mul_(teacher).mul_(beta).add_(pull);
   }
