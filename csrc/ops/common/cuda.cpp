@@ -34,12 +34,17 @@ const Gpu& gpu_at(int index) {
 }
 
 // A stream of a green context has only some multiprocessors, though its device reports them all.
-std::optional<int> multiprocessors_of(cudaStream_t stream) {
+std::optional<int> multiprocessors_of(cudaStream_t stream, int device) {
   static const auto context_of = driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
   static const auto resource_of =
       driver_function<PFN_cuGreenCtxGetDevResource_v12040>("cuGreenCtxGetDevResource", 12040);
+  static const auto current_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent", 4000);
+  if (!context_of || !resource_of || !current_context) return std::nullopt;
+  // A new thread, such as autograd's, has no context until the runtime needs one.
+  if (CUcontext current = nullptr; current_context(&current) != CUDA_SUCCESS || !current)
+    C10_CUDA_CHECK(cudaSetDevice(device));
   CUgreenCtx context = nullptr;
-  if (!context_of || !resource_of || context_of(stream, &context) != CUDA_SUCCESS || !context) return std::nullopt;
+  if (context_of(stream, &context) != CUDA_SUCCESS || !context) return std::nullopt;
   CUdevResource resource{};
   if (resource_of(context, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) return std::nullopt;
   return static_cast<int>(resource.sm.smCount);
@@ -51,7 +56,7 @@ CudaScope::CudaScope(const Tensor& tensor)
     : guard_(tensor.device()),
       stream_(c10::cuda::getCurrentCUDAStream(tensor.device().index())),
       gpu_(gpu_at(tensor.get_device())) {
-  const int usable = multiprocessors_of(stream_).value_or(gpu_.multiprocessors);
+  const int usable = multiprocessors_of(stream_, tensor.device().index()).value_or(gpu_.multiprocessors);
   has_whole_gpu_ = std::exchange(gpu_.multiprocessors, usable) == usable;
 }
 
