@@ -9,7 +9,7 @@ namespace {
 using namespace torchweld;
 using namespace torchweld::group_norm;
 
-constexpr Hardware kHopper{132, 8, 227 * 1024}, kAmpere{84, 1, 99 * 1024};
+constexpr Hardware kHopper{132, 8, 227 * 1024}, kPartOfHopper{16, 8, 227 * 1024}, kAmpere{84, 1, 99 * 1024};
 
 void check_plan(const Sizes& sizes, bool backward, const Hardware& hardware) {
   const Plan plan = plan_launch(sizes, backward, hardware);
@@ -60,6 +60,7 @@ void check_every_kind_of_call(int batch, int groups, int group_channels, int pix
       check_row_plan(sizes);
       for (const bool backward : {false, true}) {
         check_plan(sizes, backward, kHopper);
+        check_plan(sizes, backward, kPartOfHopper);
         check_plan(sizes, backward, kAmpere);
       }
     }
@@ -91,7 +92,7 @@ int main() {
   check(!image_plan(16, 320, 128, false, kAmpere).fused, "one block cannot");
   check(image_plan(16, 1280, 32, true).fused, "small images are read once in either layout");
   check(image_plan(2, 128, 1024, false).cohorts == 1, "the whole GPU holds a group of 16 MB");
-  check(!image_plan(2, 128, 1024, false, {132, 8, 227 * 1024, false}).fused, "a part of it does not try");
+  check(!image_plan(2, 128, 1024, false, kPartOfHopper).fused, "a part of it cannot");
   check(!image_plan(2, 256, 1024, false).fused, "one of 32 MB is read twice");
   const Plan sampled = plan_launch({1, 41, 151 * 153, 1, false, Dtype::kBFloat16}, false, kHopper);
   check(!sampled.fused && sampled.splits > 1, "the registry's long-wide-groups cuts channels that are read twice");
