@@ -4,7 +4,7 @@ import torch
 from tests.registry.attention import HEAD_SIZES, MLA_SPEC, SPEC, as_mla, dense, packed
 from tests.support.accuracy import rms
 from tests.support.layouts import LAYOUTS
-from tests.support.running import map_tensors
+from tests.support.running import in_float64, map_tensors
 from tests.support.spec import Maker, kernel_targets, main_targets, on_targets
 
 FP8 = torch.float8_e4m3fn
@@ -94,6 +94,24 @@ def test_long_sums_do_not_shrink(target, sizes):
     actual = SPEC.function(**low, backend=target.backend)[0][:, :100]
     truth = SPEC.reference(**wide | {"q": wide["q"][:, :100]})[0]
     assert rms(actual - truth) < 0.025 * rms(truth)
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("sizes", HEAD_SIZES[:4], ids=str)
+def test_a_late_key_may_tower_over_even_ones(target, sizes):
+    """By 5, 11 and 400 times the largest before it, where a weight saturates at 7. Rows meet 1 to 20 tiles."""
+    make = target.maker()
+    arguments = dense(make, 2560, batch=1, heads=(4, 2), sizes=sizes, causal=True, scale=1 / 16)
+    q, k = torch.zeros_like(arguments["q"]), torch.zeros_like(arguments["k"])
+    q[..., 0] = 8
+    towers = [300, 700, 1300]
+    k[0, towers, :, 0] = k.new_tensor([3.25, 8, 20])[:, None]
+    arguments["v"][:, towers] *= 64
+    low = arguments | {"q": q.to(FP8), "k": k.to(FP8), "v": arguments["v"].clamp(-448, 448).to(FP8)}
+    actual, truth = SPEC.function(**low, backend=target.backend), SPEC.reference(**in_float64(low))
+    torch.testing.assert_close(actual[1].double(), truth[1], rtol=0, atol=1e-3)
+    for ours, theirs in zip(actual[0].split(128, 1), truth[0].split(128, 1), strict=True):
+        assert rms(ours - theirs) < 0.04 * rms(theirs)
 
 
 @on_targets(SPEC, choose=main_targets)

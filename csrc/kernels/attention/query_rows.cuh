@@ -5,10 +5,6 @@
 
 namespace torchweld::attention {
 
-struct Nothing {
-  __device__ __forceinline__ void operator()() const {}
-};
-
 template <class T, bool kGeneral>
 class QueryRows {
  public:
@@ -37,10 +33,20 @@ class QueryRows {
     }
   }
 
-  // Gives the weights of the keys from `first_key`, and brings `out` to their scale. `await_out` is called before that.
-  template <int kKeys, int kValueDim, class Await = Nothing>
-  __device__ __forceinline__ auto absorb(Accumulator<kKeys>& scores, int first_key, Accumulator<kValueDim>& out,
-                                         const Await& await_out = {}) {
+  template <int kKeys>
+  using Weights = typename Softmax::template Weights<kKeys>;
+
+  // Gives the weights of the keys from `first_key`, and brings `out` to their scale.
+  template <int kKeys, int kValueDim>
+  __device__ __forceinline__ auto absorb(Accumulator<kKeys>& scores, int first_key, Accumulator<kValueDim>& out) {
+    Weights<kKeys> weights;
+    complete(try_to_weigh(scores, first_key, weights), scores, first_key, weights, out);
+    return weights;
+  }
+
+  // The part of `absorb` that needs no `out`.
+  template <int kKeys>
+  __device__ __forceinline__ bool try_to_weigh(Accumulator<kKeys>& scores, int first_key, Weights<kKeys>& weights) {
     if constexpr (Softmax::kFloat8) {
       if (!is_descale_positive_) scores.for_each([&](float& score, int, int) { score *= descaled_; });
     }
@@ -48,8 +54,19 @@ class QueryRows {
     if (!item_.unmasked.covers(first_key, kKeys)) {
       mask_scores(scores, first_key, [&](int half) { return visible_[half]; });
     }
-    const bool must_search = first_key == item_.first_key || params_.row_maxima;
-    auto weights = softmax_.absorb(scores, unit() * kLog2e, must_search, out, await_out);
+    return first_key != item_.first_key && !params_.row_maxima && try_plain_tile(scores, weights);
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ bool try_plain_tile(const Accumulator<kKeys>& scores, Weights<kKeys>& weights) {
+    return softmax_.try_to_weigh(scores, unit() * kLog2e, weights);
+  }
+
+  // The rest of `absorb`.
+  template <int kKeys, int kValueDim>
+  __device__ __forceinline__ void complete(bool is_weighed, const Accumulator<kKeys>& scores, int first_key,
+                                           Weights<kKeys>& weights, Accumulator<kValueDim>& out) {
+    if (!is_weighed) softmax_.search_and_weigh(scores, unit() * kLog2e, weights, out);
     if (kGeneral && params_.dropout_seed) {
 #pragma unroll
       for (int index = 0; index < weights.kDepth / 4; ++index) {
@@ -57,7 +74,13 @@ class QueryRows {
         weights.pairs[index] &= ~dropped(dropout_code_[index % 2] + key * dropout::kKeyStep);
       }
     }
-    return weights;
+  }
+
+  // How many tiles in a row, from that of `first_key`, need no mask and nothing else that `absorb<true>` leaves out.
+  template <int kKeys>
+  __device__ __forceinline__ int plain_tiles(int first_key) const {
+    const bool is_plain = !params_.row_maxima && (!Softmax::kFloat8 || is_descale_positive_);
+    return is_plain && first_key >= item_.unmasked.begin ? (item_.unmasked.end - first_key) / kKeys : 0;
   }
 
   __device__ __forceinline__ float log2_origin(int half) const { return softmax_.origin(half, unit() * kLog2e); }

@@ -78,44 +78,63 @@ struct RunningSoftmax {
     return kFloat8 ? at_largest - 6 : at_largest;
   }
 
-  // Gives a tile's weights, after moving the origin if `must_search` or if they would be too large.
-  template <int kKeys, int kValueDim, class Await>
-  __device__ __forceinline__ Weights<kKeys> absorb(const Accumulator<kKeys>& scores, float log2_unit, bool must_search,
-                                                   Accumulator<kValueDim>& out, const Await& await_out) {
-    Weights<kKeys> weights;
-    float tile_sums[2];
-    const auto weigh = [&](float first_origin, float second_origin) {
-      tile_sums[0] = tile_sums[1] = 0;
-      weights = make_fragment<T, Weights<kKeys>::kDepth>([&](int half, int slot) {
-        const float weight = fast_exp2(fmaf(scores(half, slot), log2_unit, half == 0 ? -first_origin : -second_origin));
-        tile_sums[half] += weight;
-        return weight;
-      });
-    };
-    if (!must_search) {
-      // A row that has seen nothing yet has its origin at -inf, and fails this test too.
-      weigh(origin(0, log2_unit), origin(1, log2_unit));
-      must_search = !__all_sync(kWholeWarp, are_in_range(weights, tile_sums[0] + tile_sums[1]));
-    }
-    await_out();
-    if (must_search) {
-      const float first_origin = move_origin(scores, 0, log2_unit, out);
-      weigh(first_origin, move_origin(scores, 1, log2_unit, out));
-    }
-    sum[0] += tile_sums[0];
-    sum[1] += tile_sums[1];
-    return weights;
+  // Makes a tile's weights about the present origin. False, in the whole warp, if they are too large, as for a row that
+  // has seen nothing yet and has its origin at -inf.
+  template <int kKeys>
+  __device__ __forceinline__ bool try_to_weigh(const Accumulator<kKeys>& scores, float log2_unit,
+                                               Weights<kKeys>& weights) {
+    const Parts parts = weigh(scores, log2_unit, {origin(0, log2_unit), origin(1, log2_unit)}, weights);
+    const bool fit = __all_sync(kWholeWarp, parts.are_in_range());
+    const float sums[] = {sum[0] + parts.total(0), sum[1] + parts.total(1)};
+    sum[0] = fit ? sums[0] : sum[0];
+    sum[1] = fit ? sums[1] : sum[1];
+    return fit;
+  }
+
+  // The same after moving the origin to the largest score so far, and bringing `out` to its scale.
+  template <int kKeys, int kValueDim>
+  __device__ __forceinline__ void search_and_weigh(const Accumulator<kKeys>& scores, float log2_unit,
+                                                   Weights<kKeys>& weights, Accumulator<kValueDim>& out) {
+    const float origins[] = {move_origin(scores, 0, log2_unit, out), move_origin(scores, 1, log2_unit, out)};
+    const Parts parts = weigh(scores, log2_unit, origins, weights);
+    sum[0] += parts.total(0);
+    sum[1] += parts.total(1);
   }
 
  private:
-  template <int kDepth>
-  __device__ __forceinline__ static bool are_in_range(const Fragment<T, kDepth>& weights, float sum) {
-    constexpr float kLargestSum = 256;  // far above a thread's sum of weights up to 1, and far below float16's limit
-    if constexpr (!kFloat8) return sum < kLargestSum;
-    uint32_t carries = 0;  // 448 is 0x7e, and NaN 0x7f
+  // A row's weights are summed in parts, which also bound them. In FP8, seven weights of 64 make the largest number.
+  struct Parts {
+    static constexpr int kCount = kFloat8 ? 5 : 1;
+    float sums[2][kCount];
+
+    __device__ __forceinline__ float total(int half) const {
+      float result = sums[half][0];
 #pragma unroll
-    for (int index = 0; index < kDepth / 4; ++index) carries |= weights.pairs[index] + 0x02020202;
-    return (carries & 0x80808080) == 0;
+      for (int part = 1; part < kCount; ++part) result += sums[half][part];
+      return result;
+    }
+
+    __device__ __forceinline__ bool are_in_range() const {
+      // Far above a thread's sum of weights up to 1, and far below float16's limit.
+      if constexpr (!kFloat8) return sums[0][0] + sums[1][0] < 256;
+      uint32_t top = 0;  // fmaxf would hide a NaN
+#pragma unroll
+      for (int index = 0; index < 2 * kCount; ++index) top = max(top, __float_as_uint(sums[index % 2][index / 2]));
+      return top < __float_as_uint(464);  // what lies below rounds to at most 448
+    }
+  };
+
+  template <int kKeys>
+  __device__ __forceinline__ static Parts weigh(const Accumulator<kKeys>& scores, float log2_unit,
+                                                const float (&origins)[2], Weights<kKeys>& weights) {
+    Parts parts;
+    weights = make_fragment<T, Weights<kKeys>::kDepth>([&](int half, int slot) {
+      const float weight = fast_exp2(fmaf(scores(half, slot), log2_unit, -origins[half]));
+      float& part = parts.sums[half][slot % Parts::kCount];
+      part = slot < Parts::kCount ? weight : part + weight;
+      return weight;
+    });
+    return parts;
   }
 
   template <int kKeys, int kValueDim>

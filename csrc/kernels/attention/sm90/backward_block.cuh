@@ -125,26 +125,37 @@ class BackwardBlock {
     const bool stores_shares = !kWide && uniform(item.stores_shares);
     BackwardStep step{row_tiles.end - 1};
     uint32_t previous_record = 0;
-    const auto add_previous = [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record, stores_shares); };
-    const auto take = [&]<bool kFirst>() {
-      const bool masked = !unmasked.covers(step.first_query(), kBackwardRows);
-      take_step.template operator()<kFirst>(step, masked, add_previous);
+    const auto is_masked = [&] { return !unmasked.covers(step.first_query(), kBackwardRows); };
+    const auto take = [&]<bool kFirst>(bool masked, bool as_share) {
+      take_step.template operator()<kFirst>(
+          step, masked, [&](const GradQ& grad_q) { add_grad_q(grad_q, previous_record, as_share); });
       previous_record = step.record(params_.sizes, first_target);
       step.advance(members);
       ++turn_;
     };
     shared_.k_ring.wait(item_turn_);
     shared_.v_ring.wait(item_turn_);
-    take.template operator()<true>();
+    take.template operator()<true>(is_masked(), stores_shares);
 #pragma unroll 1
-    while (step.row_tile >= row_tiles.begin) take.template operator()<false>();
+    while (step.row_tile >= row_tiles.begin) {
+      if (stores_shares || is_masked()) {
+        take.template operator()<false>(is_masked(), stores_shares);
+        continue;
+      }
+      // The usual steps have a loop of their own, without the others' branches.
+      const int last_unmasked = max(row_tiles.begin, ceil_div(unmasked.begin, kBackwardRows));
+#pragma unroll 1
+      do {
+        take.template operator()<false>(false, false);
+      } while (step.row_tile >= last_unmasked);
+    }
 
     shared_.v_ring.release(item_turn_);
     GradQ grad_q;
     start_grad_q(grad_q);
     finish(grad_q);
     shared_.k_ring.release(item_turn_++);
-    add_previous(grad_q);
+    add_grad_q(grad_q, previous_record, stores_shares);
   }
 
   __device__ __forceinline__ static int part_of(int warpgroup) {
@@ -172,7 +183,8 @@ class BackwardBlock {
       return hand_over(make_fragment<T, kGradQColumns>(scaled),
                        part_share<kGradQColumns>(params_.plan, record, warpgroup_));
     }
-    if (has_adders()) shared_.add_rings[warpgroup_].wait(add_turn_);
+    const bool has_adder = !kWide || has_adders();
+    if (has_adder) shared_.add_rings[warpgroup_].wait(add_turn_);
     if constexpr (kStagedVectors > 0) {
 #pragma unroll
       for (int vector = 0; vector < kStagedVectors; ++vector) {
@@ -187,7 +199,7 @@ class BackwardBlock {
     for (int vector = kStagedVectors; vector < kGradQColumns / 8; ++vector) {
       sums.add(vector, warp_in_warpgroup(), grad_q.values + 4 * vector);
     }
-    shared_.add_rings[warpgroup_].release(add_turn_++, has_adders());
+    shared_.add_rings[warpgroup_].release(add_turn_++, has_adder);
   }
 
   // A batch of steps shares the latency of an atomic and a fence. The first is short, since it is waited for.

@@ -11,26 +11,29 @@ constexpr int kTransposingWarps = 2;
 // `transposed [features, keys]`, with the keys in the order of make_fragment. Both tiles count their columns in pairs.
 template <class Values, class Transposed>
 __device__ __forceinline__ void transpose_values(const Values& values, Transposed& transposed, int warp) {
-  constexpr int kKeys = Values::kRows / kTransposingWarps, kBatch = 2;
+  constexpr int kKeys = Values::kRows / kTransposingWarps, kParts = kKeys / 32;
   // A matrix takes the even features of 8 and the odd ones of the next 8, or the reverse, which fills all banks.
   const uint32_t lane = lane_index(), matrix = lane / 8, row = lane % 8;
   const uint32_t first_pick = lane < kWarpSize / 2 ? 0x6420 : 0x7531, second_pick = first_pick ^ 0x1111;
-  const uint32_t from = Values::offset(warp * kKeys + lane, 0);
-  const uint32_t to = Transposed::offset(2 * row + (row / 4 ^ matrix % 2), (warp * kKeys + matrix / 2 * 16) / 2);
-  static_assert(kKeys == 32 * kBatch);
-#pragma unroll 2
-  for (int feature = 0; feature < Transposed::kRows; feature += 16) {
-    uint32_t pairs[kBatch][4];
+  const uint32_t from = values.address() + Values::offset(warp * kKeys + lane, 0);
+  const uint32_t to =
+      transposed.address() + Transposed::offset(2 * row + (row / 4 ^ matrix % 2), (warp * kKeys + matrix / 2 * 16) / 2);
+  // Reads wait long behind the tensor cores', so several are under way. Steps that share a swizzle are adjacent.
+  constexpr int kSteps = Transposed::kRows / 16 * kParts, kAhead = 3;
+  const auto feature_of = [](int step) {
+    return step / kParts % Values::kSlabs * 2 * Values::kSlabColumns + step / kParts / Values::kSlabs * 16;
+  };
+  uint32_t pairs[kAhead][4];
 #pragma unroll
-    for (int part = 0; part < kBatch; ++part)
-      load_matrices<true>(pairs[part], values.address() + Values::moved(from, 32 * part, feature / 2));
-#pragma unroll
-    for (int part = 0; part < kBatch; ++part) {
-      const uint32_t* in = pairs[part];
+  for (int step = -kAhead; step < kSteps; ++step) {
+    const int next = step + kAhead;
+    uint32_t* in = pairs[next % kAhead];
+    if (step >= 0) {
       const uint32_t out[] = {__byte_perm(in[0], in[1], first_pick), __byte_perm(in[0], in[1], second_pick),
                               __byte_perm(in[2], in[3], first_pick), __byte_perm(in[2], in[3], second_pick)};
-      store_matrices<false>(out, transposed.address() + Transposed::moved(to, feature, 16 * part));
+      store_matrices<false>(out, Transposed::moved(to, feature_of(step), step % kParts * 16));
     }
+    if (next < kSteps) load_matrices<true>(in, Values::moved(from, next % kParts * 32, feature_of(next) / 2));
   }
 }
 
@@ -47,15 +50,19 @@ class SpilledSums {
 
   __device__ __forceinline__ explicit SpilledSums(Shared& shared) : shared_(shared) {}
 
+  // The first step from this one on after which the sums are moved.
+  __device__ __forceinline__ static int next_take(int step) {
+    return step <= kFirstStep ? kFirstStep : (step + 2 * kFirstStep - 1) & -(2 * kFirstStep);
+  }
+
   // `origin(half)` is the logarithm of a row's unit, which never falls.
   template <class Origin>
-  __device__ __forceinline__ void maybe_take(Accumulator<kColumns>& sums, int step, const Origin& origin) {
-    if (step != kFirstStep && step % (2 * kFirstStep) != 0) return;
+  __device__ __forceinline__ void maybe_take(Accumulator<kColumns>& sums, int step, int steps, const Origin& origin) {
+    if (step != next_take(step) || !is_worth_taking(step, steps)) return;
     // Taking too much starts the next sums below zero, so they stay small for twice as long. The first tiles are spared
     // this, since they often hold one huge weight.
     const float excess = step == kFirstStep ? 0.f : 0.75f;
-    for_each_pair(sums, step != kFirstStep, origin, [&](float* pair, float2 kept) {
-      const float2 total{kept.x + pair[0], kept.y + pair[1]};
+    for_each_pair(sums, step != kFirstStep, origin, [&](float* pair, float2 total) {
       const uint32_t taken = pack_pair<bfloat16>(fmaf(excess, pair[0], total.x), fmaf(excess, pair[1], total.y));
       pair[0] = total.x - unpack_pair<bfloat16>(taken).x;
       pair[1] = total.y - unpack_pair<bfloat16>(taken).y;
@@ -66,15 +73,17 @@ class SpilledSums {
 
   template <class Origin>
   __device__ __forceinline__ void give_back(Accumulator<kColumns>& sums, int steps, const Origin& origin) {
-    if (steps <= kFirstStep) return;
-    for_each_pair(sums, true, origin, [&](float* pair, float2 kept) {
-      pair[0] += kept.x;
-      pair[1] += kept.y;
+    if (!is_worth_taking(kFirstStep, steps)) return;
+    for_each_pair(sums, true, origin, [&](float* pair, float2 total) {
+      pair[0] = total.x;
+      pair[1] = total.y;
     });
   }
 
  private:
-  // Calls `visit(two sums, what is kept of them in their present unit)`, and keeps what it returns, if anything.
+  __device__ __forceinline__ static bool is_worth_taking(int step, int steps) { return step + 2 < steps; }
+
+  // Calls `visit(two sums, the same with what is kept of them)`, and keeps what it returns, if anything.
   template <class Origin, class Visit>
   __device__ __forceinline__ void for_each_pair(Accumulator<kColumns>& sums, bool has_any, const Origin& origin,
                                                 const Visit& visit) {
@@ -86,9 +95,9 @@ class SpilledSums {
 #pragma unroll
     for (int index = 0; index < kPieces; ++index) {
       const auto call = [&](int word, uint32_t bits) {
+        float* pair = sums.values + 8 * index + 2 * word;
         const float2 kept = unpack_pair<bfloat16>(bits);
-        return visit(sums.values + 8 * index + 2 * word,
-                     float2{kept.x * factors[word % 2], kept.y * factors[word % 2]});
+        return visit(pair, float2{fmaf(kept.x, factors[word % 2], pair[0]), fmaf(kept.y, factors[word % 2], pair[1])});
       };
       const uint4 old = has_any ? piece(index) : uint4{};
       if constexpr (std::is_void_v<decltype(call(0, 0))>) {

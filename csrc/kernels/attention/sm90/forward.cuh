@@ -2,8 +2,7 @@
 //
 // Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at 256 in 16 bits).
 // Roles:   one warp draws work, and one thread loads. Two warpgroups own 64 rows each; each computes its softmax while
-//          the tensor cores run the other's two products and, where those are short, its own last one. In FP8, two more
-//          warps transpose V.
+//          the tensor cores run its own last product and the other's two. In FP8, two more warps transpose V.
 // Memory:  Q, and two stages each of K and V, or three of narrow heads: 48 + 96 + 64 KB at 192/128. Results leave
 //          straight from registers, so the next item's loads overlap them. FP8 has the transposed V and spilled sums
 //          too.
@@ -23,8 +22,7 @@ class Forward {
   static constexpr int kProducerRegisters = kFloat8 ? 24 : 40;
   static constexpr int kKeySlab = 64 / kNumbers, kValueSlab = kValueDim / kNumbers < 64 ? 32 : 64;
   static constexpr int kStages = !kFloat8 && kKeyDim <= 96 ? 3 : 2;
-  // Where the softmax takes longer than the products, and there are registers for two tiles of weights.
-  static constexpr bool kOverlapsValues = !kGeneral && (kFloat8 ? kValueDim <= 128 : kKeyDim <= 96);
+  static constexpr bool kTakesTurns = !kFloat8 || kGeneral || kKeyDim > 128;
 
   struct Item {
     Work work;
@@ -119,13 +117,13 @@ class Forward {
     }
   }
 
-  // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products. Short
-  // products need no such order.
+  // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products. The
+  // shortest products need no such order.
   __device__ __forceinline__ void await_turn() const {
-    if constexpr (!kOverlapsValues) sync_warpgroups(1 + warpgroup_, kConsumers);
+    if constexpr (kTakesTurns) sync_warpgroups(1 + warpgroup_, kConsumers);
   }
   __device__ __forceinline__ void pass_turn() const {
-    if constexpr (!kOverlapsValues) signal_warpgroups(2 - warpgroup_, kConsumers);
+    if constexpr (kTakesTurns) signal_warpgroups(2 - warpgroup_, kConsumers);
   }
 
   __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) const {
@@ -149,23 +147,28 @@ class Forward {
     }
   }
 
-  // ptxas forgets that a product is reading its left operand once a branch has come between it and its wait. So `next`
-  // replaces `weights` by an instruction that seems to need both them and the finished `out`.
-  template <class Weights>
-  __device__ __forceinline__ static void replace(Weights& weights, const Weights& next,
-                                                 const Accumulator<kValueDim>& out) {
-    const uint32_t zero = __float_as_uint(out.values[0]) & blockIdx.y;
-#pragma unroll
-    for (int index = 0; index < Weights::kDepth / 4; ++index)
-      asm volatile("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(weights.pairs[index]) : "r"(zero), "r"(next.pairs[index]));
-  }
-
   __device__ __forceinline__ auto make_spilled_sums() const {
     if constexpr (kFloat8) {
       return SpilledSums<kValueDim>(shared_.spilled_sums);
     } else {
-      return Nothing{};
+      return nullptr;
     }
+  }
+
+  // Finds a tile's scores, and adds the values of the tile before. No branch may come between the second product and
+  // its wait, or ptxas forgets that it is still reading `weights`.
+  template <class Weights>
+  __device__ __forceinline__ void multiply_both(Accumulator<kKeys>& scores, Accumulator<kValueDim>& out,
+                                                const Weights& weights, bool is_last) {
+    shared_.k_ring.wait(key_turn_);
+    await_turn();
+    start_scores(scores);
+    start_values(out, weights);
+    pass_turn();
+    finish<1>(scores);
+    release_keys(is_last);
+    finish(out);
+    value_ring().release(key_turn_ - 2);
   }
 
   __device__ __forceinline__ void compute(const Item& item) {
@@ -185,26 +188,28 @@ class Forward {
       release_keys(steps == 1);
       [[maybe_unused]] auto spilled = make_spilled_sums();
       const auto origin = [&](int half) { return queries.log2_origin(half); };
-      auto weights = queries.absorb(scores, extent.first_key, out);
+      const auto key_at = [&](int step) { return extent.first_key + step * kKeys; };
+      Accumulator<kValueDim> unused{};  // spares the zeros of `out` their rescaling
+      auto weights = queries.absorb(scores, extent.first_key, unused);
 #pragma unroll 1
-      for (int step = 1, key = extent.first_key + kKeys; step < steps; ++step, key += kKeys) {
-        shared_.k_ring.wait(key_turn_);
-        await_turn();
-        start_scores(scores);
-        start_values(out, weights);
-        pass_turn();
-        finish<1>(scores);
-        release_keys(step == steps - 1);
-        if constexpr (kOverlapsValues) {
-          const auto next = queries.absorb(scores, key, out, [&] { finish(out); });
-          value_ring().release(key_turn_ - 2);
-          replace(weights, next, out);
+      for (int step = 1; step < steps;) {
+        int end = min(step + queries.template plain_tiles<kKeys>(key_at(step)), steps - 1);
+        if constexpr (kFloat8) end = min(end, spilled.next_take(step) + 1);
+        bool is_weighed;
+        if (!kGeneral && step < end) {
+          // A branch costs as much as a dozen weights, so all that is rare leaves this loop. ptxas then also starts the
+          // softmax under the last product.
+#pragma unroll 1
+          do {
+            multiply_both(scores, out, weights, false);
+            is_weighed = queries.try_plain_tile(scores, weights);
+          } while (++step < end && is_weighed);
         } else {
-          finish(out);
-          value_ring().release(key_turn_ - 2);
-          weights = queries.absorb(scores, key, out);
+          multiply_both(scores, out, weights, step == steps - 1);
+          is_weighed = queries.try_to_weigh(scores, key_at(step++), weights);
         }
-        if constexpr (kFloat8) spilled.maybe_take(out, step, origin);
+        queries.complete(is_weighed, scores, key_at(step - 1), weights, out);
+        if constexpr (kFloat8) spilled.maybe_take(out, step - 1, steps, origin);
       }
       start_values(out, weights);
       finish(out);
