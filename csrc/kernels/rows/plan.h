@@ -200,10 +200,12 @@ RowPlan plan_launch(const Variant& variant, int rows, int width, const Gpu& gpu,
     plan.meeting = Meeting::kWorkspace;
     return plan;
   }
-  if (!variant.backward && 2 * plan.threads() <= resident) {
+  const bool has_parameters = variant.formula != Formula::kSwiglu, is_staged = variant.dealing.is_staged;
+  if ((!variant.backward || !(has_parameters || is_staged)) && 2 * plan.threads() <= resident) {
     // Multiprocessors differ in speed, and short blocks even that out. Each starts while a neighbour streams. Staged
     // rows' parameters take longer to load.
-    const int runs = rows / plan.group_rows() / (variant.dealing.is_staged ? 24 : variant.rounds() > 0 ? 4 : 3);
+    const int turns = is_staged ? 24 : variant.rounds() > 0 ? 4 : has_parameters ? 3 : 1;
+    const int runs = rows / plan.group_rows() / turns;
     if (runs >= 4 * plan.runs) plan.set_runs(runs, rows);
   }
   return plan;
