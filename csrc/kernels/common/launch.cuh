@@ -92,7 +92,7 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
                                   .attrs = attributes,
                                   .numAttrs = count};
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (status != cudaSuccess) cudaGetLastError();  // the caller may try another launch
+  if (status != cudaSuccess) cudaGetLastError();  // or PyTorch would blame its own next launch
   return status;
 }
 

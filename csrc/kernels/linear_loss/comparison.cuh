@@ -91,8 +91,9 @@ class Mixture {
     constexpr float kSeriesReach = 0.375f;
     const float x = both.log2_ratio;
     const float curve = x * x * (series_[0] + x * (series_[1] + x * (series_[2] + x * series_[3])));
-    const float over_leader = fast_log2(both.teacher_leads() ? fmaf(student_share_, both.ratio, teacher_share_)
-                                                             : fmaf(teacher_share_, both.ratio, student_share_));
+    const float mixed = both.teacher_leads() ? fmaf(student_share_, both.ratio, teacher_share_)
+                                             : fmaf(teacher_share_, both.ratio, student_share_);
+    const float over_leader = fast_log2(fmaxf(mixed, FLT_MIN));
     const bool is_near = fabsf(x) < kSeriesReach;
     const float over_student = is_near ? fmaf(teacher_share_, x, curve) : over_leader + fmaxf(x, 0.f);
     const float over_teacher = is_near ? fmaf(-student_share_, x, curve) : over_leader - fminf(x, 0.f);
@@ -101,12 +102,6 @@ class Mixture {
   }
 
  private:
-  __device__ __forceinline__ static float fast_log2(float x) {
-    float result;
-    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(fmaxf(x, FLT_MIN)));
-    return result;
-  }
-
   float teacher_share_, student_share_, series_[4];
 };
 

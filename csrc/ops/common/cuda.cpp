@@ -33,16 +33,19 @@ const Gpu& gpu_at(int index) {
   return gpus.at(index);
 }
 
+// A new thread, such as autograd's, has no context until the runtime needs one. The driver's functions need it at once.
+void ensure_context(int device) {
+  static const auto current_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent", 4000);
+  CUcontext current = nullptr;
+  if (!current_context || current_context(&current) != CUDA_SUCCESS || !current) C10_CUDA_CHECK(cudaSetDevice(device));
+}
+
 // A stream of a green context has only some multiprocessors, though its device reports them all.
-std::optional<int> multiprocessors_of(cudaStream_t stream, int device) {
+std::optional<int> multiprocessors_of(cudaStream_t stream) {
   static const auto context_of = driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
   static const auto resource_of =
       driver_function<PFN_cuGreenCtxGetDevResource_v12040>("cuGreenCtxGetDevResource", 12040);
-  static const auto current_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent", 4000);
-  if (!context_of || !resource_of || !current_context) return std::nullopt;
-  // A new thread, such as autograd's, has no context until the runtime needs one.
-  if (CUcontext current = nullptr; current_context(&current) != CUDA_SUCCESS || !current)
-    C10_CUDA_CHECK(cudaSetDevice(device));
+  if (!context_of || !resource_of) return std::nullopt;
   CUgreenCtx context = nullptr;
   if (context_of(stream, &context) != CUDA_SUCCESS || !context) return std::nullopt;
   CUdevResource resource{};
@@ -56,7 +59,8 @@ CudaScope::CudaScope(const Tensor& tensor)
     : guard_(tensor.device()),
       stream_(c10::cuda::getCurrentCUDAStream(tensor.device().index())),
       gpu_(gpu_at(tensor.get_device())) {
-  const int usable = multiprocessors_of(stream_, tensor.device().index()).value_or(gpu_.multiprocessors);
+  ensure_context(tensor.device().index());
+  const int usable = multiprocessors_of(stream_).value_or(gpu_.multiprocessors);
   has_whole_gpu_ = std::exchange(gpu_.multiprocessors, usable) == usable;
 }
 

@@ -13,19 +13,6 @@ Tensor checked_ids(const Tensor& input, int64_t rows) {
   return inside;
 }
 
-// Widens only the rows that the ids name. Counting them would make any other device synchronise.
-void sum_named_rows_on_cpu(const Tensor& grad_weight, const Tensor& grad_out, const Tensor& ids, int64_t padding_row) {
-  Tensor named, places;
-  std::tie(named, places) = at::_unique(ids, /*sorted=*/true, /*return_inverse=*/true);
-  grad_weight.zero_();
-  for_each_block(grad_out.size(1), items_per_block(ids.numel()), [&](int64_t first, int64_t count) {
-    const Tensor columns = grad_out.narrow(1, first, count).to(wide_dtype(grad_out));
-    const Tensor sums = at::embedding_dense_backward(columns, places, named.numel(), -1, false);
-    grad_weight.narrow(1, first, count).index_copy_(0, named, sums.to(grad_weight.dtype()));
-  });
-  if (padding_row >= 0) grad_weight[padding_row].zero_();
-}
-
 }  // namespace
 
 Results aten_forward(const Call& call) {
@@ -40,19 +27,24 @@ Results aten_backward(const BackwardCall& call) {
   const int64_t rows = call.rows.expect_int(), width = call.grad_out.size(-1);
   if (call.grad_out.numel() == 0) return {std::get<0>(call.allocate()).zero_()};
   const Tensor ids = checked_ids(call.input, rows), grad_out = call.grad_out.reshape({ids.numel(), width});
-  const auto sum_by_id = [&](const Tensor& columns) {
-    return at::embedding_dense_backward(columns.to(wide_dtype(columns)), ids, rows, call.padding_row(), false);
-  };
-  if (grad_out.scalar_type() == wide_dtype(grad_out)) return {sum_by_id(grad_out)};
+  if (grad_out.scalar_type() == wide_dtype(grad_out))
+    return {at::embedding_dense_backward(grad_out, ids, rows, call.padding_row(), false)};
 
-  const auto [grad_weight] = call.allocate();
+  // The CPU widens only the rows that the ids name. Counting them would make any other device synchronise.
+  const Tensor grad_weight = std::get<0>(call.allocate());
+  Tensor named, places = ids;
   if (ids.is_cpu()) {
-    sum_named_rows_on_cpu(grad_weight, grad_out, ids, call.padding_row());
-    return {grad_weight};
+    std::tie(named, places) = at::_unique(ids, /*sorted=*/true, /*return_inverse=*/true);
+    grad_weight.zero_();
   }
-  for_each_block(width, items_per_block(std::max(rows, ids.numel())), [&](int64_t first, int64_t count) {
-    grad_weight.narrow(1, first, count).copy_(sum_by_id(grad_out.narrow(1, first, count)));
+  const int64_t summed_rows = named.defined() ? named.numel() : rows;
+  for_each_block(width, items_per_block(std::max(summed_rows, ids.numel())), [&](int64_t first, int64_t count) {
+    const Tensor columns = grad_out.narrow(1, first, count).to(wide_dtype(grad_out));
+    const Tensor sums = at::embedding_dense_backward(columns, places, summed_rows, -1, false);
+    const Tensor results = grad_weight.narrow(1, first, count);
+    named.defined() ? results.index_copy_(0, named, sums.to(results.dtype())) : results.copy_(sums);
   });
+  if (call.padding_row() >= 0) grad_weight[call.padding_row()].zero_();
   return {grad_weight};
 }
 

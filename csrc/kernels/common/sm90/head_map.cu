@@ -4,7 +4,6 @@
 
 #include "kernels/common/driver.h"
 #include "kernels/common/integer.h"
-#include "kernels/common/launch.cuh"
 
 namespace torchweld::sm90 {
 
@@ -25,19 +24,10 @@ cudaError_t make_head_map(HeadMap& map, const HeadTensor& tensor, const HeadShap
                                 cuuint64_t{1} << kHighOffsetShift};
   const cuuint32_t box_sizes[] = {cuuint32_t(box.features), cuuint32_t(box.heads), cuuint32_t(box.tokens), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const auto encode = [&] {
-    return encoder(&map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, tensor.data, sizes, strides, box_sizes, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   box.features == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult result = encode();
-  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // a thread's first CUDA call, as in autograd's workers
-    int device = 0;
-    TORCHWELD_TRY(cudaGetDevice(&device));
-    TORCHWELD_TRY(cudaSetDevice(device));
-    result = encode();
-  }
+  const CUresult result = encoder(&map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, tensor.data, sizes, strides,
+                                  box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                  box.features == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
