@@ -1,7 +1,7 @@
 // gated_delta_rule from PyTorch's operators, a chunk of 64 tokens at a time. docs/kernels.md derives the formulas.
-#include <limits>
-
+#include "kernels/common/integer.h"
 #include "ops/common/blocks.h"
+#include "ops/common/softmax.h"
 #include "ops/gated_delta_rule/shapes.h"
 
 namespace torchweld::gated_delta_rule {
@@ -12,54 +12,72 @@ constexpr double kNormEpsilon = 1e-6;
 Tensor row_sums(const Tensor& matrices) { return matrices.sum(-1, true); }
 
 // Decay factors far below the rounding of anything they are added to become 0: denormal ones would slow a CPU tenfold.
-Tensor decay(const Tensor& log_decay) {
-  constexpr double kLowestLog = -60;
-  return log_decay.clamp_min(kLowestLog).exp_().masked_fill_(log_decay < kLowestLog, 0);
+constexpr double kLeastDecay = 1e-26;
+
+Tensor decay(Tensor log_decay) {
+  constexpr double kBelowLeastLog = -61;
+  exponentiate(log_decay.clamp_min_(kBelowLeastLog));
+  return at::threshold_(log_decay, kLeastDecay, 0);
 }
 
-// One chunk's inputs, as [batch, value_heads, tokens, ...] in the wide dtype, and all that does not depend on the
-// state.
+// What a chunk makes of the state that enters it.
+struct Solution {
+  Tensor state;
+  Tensor overlaps, mixing;  // L and M
+  Tensor deltas;            // what each token would write at beta = 1
+};
+
+// One chunk's inputs, as [batch * value_heads, tokens, ...] in the wide dtype, and their decays.
+// `q` and `scores` wait for `read_queries`.
 class Chunk {
  public:
   Chunk(const Call& call, int64_t start, int64_t length) : call_(call), start_(start), length_(length) {
-    std::tie(unit_q_, q_factor_) = read_keys(call.q);
     std::tie(k, k_factor_) = read_keys(call.k);
-    q = unit_q_ * call.scale();
-    v = read(call.v);
     beta = read(call.beta.unsqueeze(3));
 
     // Each span's gates are summed on their own: differences of one running sum would cancel, and fail on -inf.
     const Tensor g = read(call.g.unsqueeze(3));
-    between = decay(g.expand({-1, -1, -1, length}).tril(-1).cumsum(2)).tril_();
-    from_start = decay(g.cumsum(2));
-    to_end = between.narrow(2, length - 1, 1).mT();
-    whole = from_start.narrow(2, length - 1, 1);
-
-    overlaps = k.matmul(k.mT()).mul_(between).tril_(-1);
-    scores = q.matmul(k.mT()).mul_(between);
+    between = decay(g.expand({-1, -1, length}).tril(-1).cumsum(1)).tril_();
+    from_start = decay(g.cumsum(1));
+    to_end = between.narrow(1, length - 1, 1).mT();
+    whole = from_start.narrow(1, length - 1, 1);
   }
 
-  Tensor read(const Tensor& tensor) const { return copy_as(part(tensor), wide_dtype(call_.q)); }
-  void write(const Tensor& tensor, const Tensor& values) const { part(tensor).copy_(values); }
-
-  // What each token would write at beta = 1.
-  Tensor deltas(const Tensor& state) const {
-    return at::linalg_solve_triangular(overlaps * beta.mT(), v - from_start * k.matmul(state), /*upper=*/false,
-                                       /*left=*/true, /*unitriangular=*/true);
+  void read_queries() {
+    std::tie(unit_q_, q_factor_) = read_keys(call_.q);
+    q = unit_q_ * call_.scale();
+    scores = q.bmm(k.mT()).mul_(between);
   }
 
-  Tensor next_state(const Tensor& state, const Tensor& writes) const {
-    return k.mT().matmul(to_end * writes).addcmul_(whole, state);
+  Tensor read(const Tensor& tensor) const { return copy_as(part(tensor), wide_dtype(call_.q)).flatten(0, 1); }
+
+  void write(const Tensor& tensor, const Tensor& values) const {
+    part(tensor).copy_(values.unflatten(0, {tensor.size(0), tensor.size(2)}));
   }
 
+  // A triangular solve is several times slower than a product, so one square serves all columns and both directions.
+  Solution solve(const Tensor& state) const {
+    const Tensor overlaps = k.bmm(k.mT()).mul_(between).tril_(-1);
+    const Tensor solved = at::linalg_solve_triangular(overlaps * beta.mT(), overlaps, /*upper=*/false, /*left=*/true,
+                                                      /*unitriangular=*/true);
+    const Tensor mixing = at::hardshrink(solved, kLeastDecay);
+    const Tensor errors = read(call_.v).addcmul_(from_start, k.bmm(state), -1);
+    return {state, overlaps, mixing, errors.sub_((mixing * beta.mT()).bmm(errors))};
+  }
+
+  Tensor next_state(const Solution& solution) const {
+    return (whole * solution.state).baddbmm_(k.mT(), to_end * beta * solution.deltas);
+  }
+
+  // These overwrite `gradient`.
   void write_grad_q(const Tensor& grad_q, const Tensor& gradient) const {
-    write_keys(grad_q, gradient * call_.scale(), unit_q_, q_factor_);
+    write_keys(grad_q, gradient.mul_(call_.scale()), unit_q_, q_factor_);
   }
   void write_grad_k(const Tensor& grad_k, const Tensor& gradient) const { write_keys(grad_k, gradient, k, k_factor_); }
 
-  Tensor q, k, v, beta;
+  Tensor q, k, beta;
   Tensor between, from_start, to_end, whole;  // decays
-  Tensor overlaps, scores;                    // decayed K K^T and Q K^T
+  Tensor scores;                              // decayed Q K^T
 
  private:
   Tensor part(const Tensor& tensor) const { return tensor.narrow(1, start_, length_).transpose(1, 2); }
@@ -67,15 +85,15 @@ class Chunk {
 
   // The rows, normalised if the call says so, and the factor that did it.
   std::pair<Tensor, Tensor> read_keys(const Tensor& tensor) const {
-    const Tensor rows = read(tensor).unsqueeze(2).expand({-1, -1, group(), -1, -1}).flatten(1, 2);
+    const Tensor rows = read(tensor).unsqueeze(1).expand({-1, group(), -1, -1}).flatten(0, 1).contiguous();
     if (!call_.qk_l2norm) return {rows, Tensor()};
     const Tensor factor = row_sums(rows.square()).add_(kNormEpsilon).rsqrt_();
-    return {rows * factor, factor};
+    return {rows.mul_(factor), factor};
   }
 
-  void write_keys(const Tensor& destination, Tensor gradient, const Tensor& unit, const Tensor& factor) const {
-    if (factor.defined()) gradient = (gradient - unit * row_sums(unit * gradient)) * factor;
-    write(destination, gradient.unflatten(1, {-1, group()}).sum(2));
+  void write_keys(const Tensor& destination, const Tensor& gradient, const Tensor& unit, const Tensor& factor) const {
+    if (factor.defined()) gradient.addcmul_(unit, row_sums(unit * gradient), -1).mul_(factor);
+    write(destination, group() == 1 ? gradient : gradient.unflatten(0, {-1, group()}).sum(1));
   }
 
   const Call& call_;
@@ -92,7 +110,12 @@ struct Run {
   int64_t begin, end;  // tokens
   int64_t first_sequence, sequences;
 
-  Tensor of(const Tensor& states) const { return states.narrow(0, first_sequence, sequences); }
+  Tensor read(const Tensor& states) const {
+    return states.narrow(0, first_sequence, sequences).flatten(0, 1).contiguous();
+  }
+  void write(const Tensor& states, const Tensor& values) const {
+    states.narrow(0, first_sequence, sequences).copy_(values.unflatten(0, {sequences, states.size(1)}));
+  }
 };
 
 // Also zeros those rows of `results` that belong to no sequence.
@@ -115,36 +138,35 @@ std::vector<Run> runs_of(const Call& call, std::initializer_list<Tensor> results
 }
 
 // Writes one chunk's gradients, and returns that of the state that entered it.
-Tensor step_back(const Chunk& chunk, const Tensor& state, const Tensor& grad_next, const Tensor& grad_out,
+Tensor step_back(const Chunk& chunk, const Solution& solution, const Tensor& grad_next, const Tensor& grad_out,
                  const Gradients& gradients) {
   const auto& [grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state] = gradients;
-  const Tensor deltas = chunk.deltas(state), writes = chunk.beta * deltas;
-  const Tensor grad_writes = chunk.scores.mT().matmul(grad_out).addcmul_(chunk.to_end, chunk.k.matmul(grad_next));
-  const Tensor z = at::linalg_solve_triangular((chunk.beta * chunk.overlaps).mT(), grad_writes, /*upper=*/true,
-                                               /*left=*/true, /*unitriangular=*/true);
+  const auto& [state, overlaps, mixing, deltas] = solution;
+  const Tensor writes = chunk.beta * deltas;
+  const Tensor grad_writes = chunk.k.bmm(grad_next).mul_(chunk.to_end).baddbmm_(chunk.scores.mT(), grad_out);
+  const Tensor& z = grad_writes.sub_((chunk.beta * mixing).mT().bmm(grad_writes));
   const Tensor grad_values = chunk.beta * z;
   chunk.write(grad_v, grad_values);
   chunk.write(grad_beta.unsqueeze(3), row_sums(z * deltas));
 
-  const Tensor grad_scores = grad_out.matmul(writes.mT()), grad_overlaps = grad_values.matmul(writes.mT()).neg_();
-  const Tensor grad_qk = grad_scores * chunk.between, grad_kk = (grad_overlaps * chunk.between).tril_(-1);
-  const Tensor q_from_state = grad_out.matmul(state.mT()).mul_(chunk.from_start);
-  const Tensor k_from_state = grad_values.matmul(state.mT()).mul_(-chunk.from_start);
-  const Tensor k_to_state = writes.matmul(grad_next.mT()).mul_(chunk.to_end);
-  chunk.write_grad_q(grad_q, q_from_state + grad_qk.matmul(chunk.k));
-  chunk.write_grad_k(
-      grad_k, k_from_state + k_to_state + grad_qk.mT().matmul(chunk.q) + (grad_kk + grad_kk.mT()).matmul(chunk.k));
+  const Tensor grad_scores = grad_out.bmm(writes.mT()), grad_overlaps = grad_values.bmm(writes.mT()).neg_();
+  const Tensor grad_queried = chunk.from_start * grad_out, grad_recalled = -chunk.from_start * grad_values;
+  const Tensor q_from_state = grad_queried.bmm(state.mT()), k_from_state = grad_recalled.bmm(state.mT());
+  const Tensor k_to_state = writes.bmm(grad_next.mT()).mul_(chunk.to_end);
 
   // Gate t decays every path that starts before t and ends at t or later. Adding just those keeps dg exactly 0 at -inf.
-  const auto from_here_on = [](const Tensor& rows) { return rows.flip(2).cumsum(2).flip(2); };
-  const Tensor within = from_here_on(grad_scores * chunk.scores + grad_overlaps * chunk.overlaps);
+  const auto from_here_on = [](const Tensor& rows) { return rows.flip(1).cumsum(1).flip(1); };
+  const Tensor within = from_here_on((grad_scores * chunk.scores).addcmul_(grad_overlaps, overlaps));
   const Tensor into_end = row_sums(chunk.k * k_to_state).mT();
-  chunk.write(grad_g.unsqueeze(3), row_sums((within + into_end).tril_(-1)) +
-                                       from_here_on(row_sums(chunk.q * q_from_state + chunk.k * k_from_state)) +
-                                       chunk.whole * (state * grad_next).sum({2, 3}, true));
+  const Tensor from_state = from_here_on(row_sums((chunk.q * q_from_state).addcmul_(chunk.k, k_from_state)));
+  chunk.write(grad_g.unsqueeze(3), row_sums(within.add_(into_end).tril_(-1)) + from_state +
+                                       chunk.whole * (state * grad_next).sum({1, 2}, true));
 
-  return chunk.whole * grad_next + chunk.q.mT().matmul(chunk.from_start * grad_out) -
-         chunk.k.mT().matmul(chunk.from_start * grad_values);
+  const Tensor &grad_qk = grad_scores.mul_(chunk.between), &grad_kk = grad_overlaps.mul_(chunk.between).tril_(-1);
+  chunk.write_grad_q(grad_q, q_from_state.baddbmm_(grad_qk, chunk.k));
+  k_from_state.add_(k_to_state).baddbmm_(grad_qk.mT(), chunk.q).baddbmm_(grad_kk + grad_kk.mT(), chunk.k);
+  chunk.write_grad_k(grad_k, k_from_state);
+  return (chunk.whole * grad_next).baddbmm_(chunk.q.mT(), grad_queried).baddbmm_(chunk.k.mT(), grad_recalled);
 }
 
 }  // namespace
@@ -154,14 +176,16 @@ Results aten_forward(const Call& call) {
   if (call.keeps_chunks) std::get<2>(results).zero_();
   const Tensor &out = std::get<0>(results), initial_states = state_or_zeros(call, call.initial_state);
   for (const Run& run : runs_of(call, {out})) {
-    Tensor state = run.of(initial_states);
+    Tensor state = run.read(initial_states);
     for_each_block(run.end - run.begin, kChunk, [&](int64_t start, int64_t length) {
-      const Chunk chunk(call, run.begin + start, length);
-      const Tensor writes = chunk.beta * chunk.deltas(state);
-      chunk.write(out, chunk.scores.matmul(writes).addcmul_(chunk.from_start, chunk.q.matmul(state)));
-      state = chunk.next_state(state, writes);
+      Chunk chunk(call, run.begin + start, length);
+      chunk.read_queries();
+      const Solution solution = chunk.solve(state);
+      const Tensor from_state = chunk.q.bmm(state).mul_(chunk.from_start);
+      chunk.write(out, from_state.baddbmm_(chunk.scores * chunk.beta.mT(), solution.deltas));
+      state = chunk.next_state(solution);
     });
-    if (call.output_final_state) run.of(std::get<1>(results)).copy_(state);
+    if (call.output_final_state) run.write(std::get<1>(results), state);
   }
   return results;
 }
@@ -174,19 +198,25 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Tensor grad_final_states = state_or_zeros(call, backward.grad_final_state);
 
   for (const Run& run : runs_of(call, {grad_q, grad_k, grad_v, grad_g, grad_beta})) {
-    std::vector<Tensor> entering = {run.of(initial_states)};
-    for (int64_t start = run.begin; start + kChunk < run.end; start += kChunk) {
-      const Chunk chunk(call, start, kChunk);
-      entering.push_back(chunk.next_state(entering.back(), chunk.beta * chunk.deltas(entering.back())));
+    const auto chunk_at = [&](int64_t index) {
+      const int64_t start = run.begin + index * kChunk;
+      return Chunk(call, start, std::min<int64_t>(kChunk, run.end - start));
+    };
+    const int64_t chunks = ceil_div(run.end - run.begin, kChunk);
+    std::vector<Solution> solutions;
+    for (Tensor state = run.read(initial_states); std::ssize(solutions) < chunks;) {
+      const Chunk chunk = chunk_at(std::ssize(solutions));
+      solutions.push_back(chunk.solve(state));
+      if (std::ssize(solutions) < chunks) state = chunk.next_state(solutions.back());
     }
 
-    Tensor grad_state = run.of(grad_final_states);
-    for (; run.end > run.begin && !entering.empty(); entering.pop_back()) {
-      const int64_t start = run.begin + (std::ssize(entering) - 1) * kChunk;
-      const Chunk chunk(call, start, std::min<int64_t>(kChunk, run.end - start));
-      grad_state = step_back(chunk, entering.back(), grad_state, chunk.read(backward.grad_out), gradients);
+    Tensor grad_state = run.read(grad_final_states);
+    for (; !solutions.empty(); solutions.pop_back()) {
+      Chunk chunk = chunk_at(std::ssize(solutions) - 1);
+      chunk.read_queries();
+      grad_state = step_back(chunk, solutions.back(), grad_state, chunk.read(backward.grad_out), gradients);
     }
-    if (is_given(call.initial_state)) run.of(grad_initial_state).copy_(grad_state);
+    if (is_given(call.initial_state)) run.write(grad_initial_state, grad_state);
   }
   return gradients;
 }
