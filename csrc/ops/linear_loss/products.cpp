@@ -1,6 +1,7 @@
 #include "ops/linear_loss/products.h"
 
 #include "ops/common/blocks.h"
+#include "ops/common/cpu.h"
 
 namespace torchweld::linear_loss {
 namespace {
@@ -25,18 +26,8 @@ void add_widened_blocks(const Tensor& sum, const Tensor& left, const Tensor& rig
   });
 }
 
-// Whether this is bfloat16 on a CPU that multiplies it faster than float32. It sums in float32, and rounds once.
-bool has_cpu_products([[maybe_unused]] const Tensor& matrix) {
-#if defined(__x86_64__)
-  return matrix.is_cpu() && matrix.scalar_type() == at::kBFloat16 && __builtin_cpu_supports("avx512bf16") &&
-         at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
-#else
-  return false;
-#endif
-}
-
-// Such a CPU gives no float32 result, so a second product finds what the first one's rounding lost. Their 16 bits do
-// for a gradient, but not for the logits of a student near its teacher.
+// A CPU's bfloat16 product has no float32 result, so a second product finds what the first one's rounding lost. Their
+// 16 bits do for a gradient, but not for the logits of a student near its teacher.
 void add_product_and_remainder(const Tensor& sum, const Tensor& left, const Tensor& right) {
   for_each_span(left.size(0), items_per_block(4 * right.size(1)), [&](Span rows) {
     const Tensor product = rows.of(left).mm(right);

@@ -2,12 +2,21 @@
 #include <ATen/Parallel.h>
 
 #include "ops/common/blocks.h"
+#include "ops/common/cpu.h"
 #include "ops/rows/shapes.h"
 
 namespace torchweld::rows {
 namespace {
 
 Tensor row_mean(const Tensor& values) { return values.mean(1, true); }
+
+void write_tanh(Tensor result, const Tensor& input, const Tensor& factor) {
+  // MKL's `tanh` takes a slow path on other makers' CPUs.
+  if (!result.is_cpu() || !at::hasMKL() || is_intel_cpu()) return void(at::mul_out(result, input, factor).tanh_());
+  // 1 / (1 + 2 / expm1(2 z)) is precise near 0, and right at 0 and on overflow.
+  at::mul_out(result, input, factor + factor).expm1_().reciprocal_();
+  at::add_out(result, at::ones({}, result.options()), result, 2).reciprocal_();
+}
 
 // A call's large tensors as matrices, and its parameters in the wide dtype. Absent ones are undefined.
 struct Matrices {
@@ -30,9 +39,10 @@ struct Matrices {
 
   int64_t block_rows() const {
     if (!input.is_cpu() || call.op != "swiglu") return items_per_hot_block(input, input.size(1));
-    // Its many tensors should fit each core's own cache. Having no sums, it may let the blocks follow the threads.
-    constexpr int64_t kThreadElements = int64_t{1} << 16;
-    return std::clamp<int64_t>(kThreadElements * at::get_num_threads() / input.size(1), 1,
+    // On Intel's CPUs its many tensors should fit each core's own cache. Elsewhere, fewer calls gain more. Having no
+    // sums, it may let the blocks follow the threads.
+    const int64_t thread_elements = int64_t{1} << (is_intel_cpu() ? 16 : 18);
+    return std::clamp<int64_t>(thread_elements * at::get_num_threads() / input.size(1), 1,
                                items_per_block(input.size(1)));
   }
 
@@ -64,7 +74,7 @@ struct Matrices {
   Tensor transform(Tensor values, const Tensor& rows) const {
     Tensor source = read(rows, values);
     if (alpha.defined()) {
-      at::mul_out(values, source, alpha).tanh_();
+      write_tanh(values, source, alpha);
       return {};
     }
     if (call.op == "layer_norm") {
@@ -74,6 +84,12 @@ struct Matrices {
     const Tensor scale = row_mean(source.square()).add_(call.eps).rsqrt_();
     at::mul_out(values, source, scale);
     return scale;
+  }
+
+  void apply_parameters(Tensor values) const {
+    if (weight.defined() && bias.defined()) return void(at::addcmul_out(values, bias, values, weight));
+    if (weight.defined()) values.mul_(weight);
+    if (bias.defined()) values.add_(bias);
   }
 
   Tensor activate(Tensor room, const Tensor& z) const {
@@ -104,8 +120,7 @@ Results aten_forward(const Call& call) {
       given.activate(values, block(given.gate)).mul_(given.widened(block(given.input)));
     } else {
       given.transform(values, block(given.input));
-      if (given.weight.defined()) values.mul_(given.weight);
-      if (given.bias.defined()) values.add_(given.bias);
+      given.apply_parameters(values);
       if (given.gate.defined()) values.mul_(given.activate(given.room_like(values), block(given.gate)));
     }
     result.copy_(values);
