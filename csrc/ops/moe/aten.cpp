@@ -27,9 +27,18 @@ struct Group {
   }
 };
 
-Tensor zero_sums(const Tensor& gradient) {
-  const bool in_place = gradient.is_cpu() || gradient.scalar_type() == wide_dtype(gradient);
-  return in_place ? gradient.zero_() : at::zeros_like(gradient, wide_dtype(gradient));
+// The CPU's products replace their sums, so only the idle experts' are cleared there.
+Tensor zero_sums(const Call& call, const Tensor& gradient) {
+  if (gradient.is_cpu()) {
+    if (gradient.numel() == 0) return gradient;
+    const Tensor experts = at::arange(call.experts(), call.expert_index.options());
+    const Tensor is_idle = at::isin(experts, call.expert_index, /*assume_unique=*/false, /*invert=*/true);
+    const Tensor idle = is_idle.nonzero();
+    for (int64_t index = 0; index < idle.size(0); ++index) gradient[idle[index].item<int64_t>()].zero_();
+    return gradient;
+  }
+  return gradient.scalar_type() == wide_dtype(gradient) ? gradient.zero_()
+                                                        : at::zeros_like(gradient, wide_dtype(gradient));
 }
 
 template <class Visit>
@@ -121,7 +130,8 @@ Tensor empty_half(const Tensor& both) { return both.new_empty({both.size(0), bot
 
 Results aten_forward(const Call& call) {
   const auto [out, preactivation] = call.allocate();
-  preactivation.zero_();
+  const bool fills_every_slot = out.is_cpu() && call.expert_index.ne(call.experts()).all().item<bool>();
+  preactivation.slice(0, fills_every_slot ? call.slots() : 0).zero_();
   const Tensor weights = routing_weights(call);
   const TokenSums sums(call, out);
   for_each_group(call, [&](const Group& group) {
@@ -142,7 +152,7 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Call& call = backward.forward;
   const auto [grad_hidden, grad_gate_up, grad_down, grad_expert_weight] = backward.allocate();
   const Tensor weights = routing_weights(call), grad_weights = at::zeros_like(weights);
-  const Tensor gate_up_sums = zero_sums(grad_gate_up), down_sums = zero_sums(grad_down);
+  const Tensor gate_up_sums = zero_sums(call, grad_gate_up), down_sums = zero_sums(call, grad_down);
   const TokenSums hidden_sums(call, grad_hidden);
 
   for_each_group(call, [&](const Group& group) {
