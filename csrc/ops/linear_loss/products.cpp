@@ -29,10 +29,13 @@ void add_widened_blocks(const Tensor& sum, const Tensor& left, const Tensor& rig
 // A CPU's bfloat16 product has no float32 result, so a second product finds what the first one's rounding lost. Their
 // 16 bits do for a gradient, but not for the logits of a student near its teacher.
 void add_product_and_remainder(const Tensor& sum, const Tensor& left, const Tensor& right) {
-  for_each_span(left.size(0), items_per_block(4 * right.size(1)), [&](Span rows) {
-    const Tensor product = rows.of(left).mm(right);
+  // AMD's CPUs read a transposed operand so slowly that one copy for both products pays.
+  const bool copies = left.stride(1) != 1 && !is_intel_cpu();
+  const int64_t row_elements = std::max(4 * right.size(1), copies ? 2 * left.size(1) : 0);
+  for_each_span(left.size(0), items_per_block(row_elements), [&](Span rows) {
+    const Tensor block = copies ? rows.of(left).contiguous() : rows.of(left), product = block.mm(right);
     rows.of(sum).add_(product);
-    rows.of(sum).add_(product.addmm_(rows.of(left), right, /*beta=*/-1));
+    rows.of(sum).add_(product.addmm_(block, right, /*beta=*/-1));
   });
 }
 
