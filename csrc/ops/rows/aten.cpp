@@ -10,14 +10,6 @@ namespace {
 
 Tensor row_mean(const Tensor& values) { return values.mean(1, true); }
 
-void write_tanh(Tensor result, const Tensor& input, const Tensor& factor) {
-  // MKL's `tanh` takes a slow path on other makers' CPUs.
-  if (!result.is_cpu() || !at::hasMKL() || is_intel_cpu()) return void(at::mul_out(result, input, factor).tanh_());
-  // 1 / (1 + 2 / expm1(2 z)) is precise near 0, and right at 0 and on overflow.
-  at::mul_out(result, input, factor + factor).expm1_().reciprocal_();
-  at::add_out(result, at::ones({}, result.options()), result, 2).reciprocal_();
-}
-
 // A call's large tensors as matrices, and its parameters in the wide dtype. Absent ones are undefined.
 struct Matrices {
   const Call& call;
@@ -74,7 +66,7 @@ struct Matrices {
   Tensor transform(Tensor values, const Tensor& rows) const {
     Tensor source = read(rows, values);
     if (alpha.defined()) {
-      write_tanh(values, source, alpha);
+      at::mul_out(values, source, alpha).tanh_();
       return {};
     }
     if (call.op == "layer_norm") {
