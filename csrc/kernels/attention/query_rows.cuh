@@ -76,7 +76,7 @@ class QueryRows {
     }
   }
 
-  // How many tiles in a row, from that of `first_key`, need no mask and nothing else that `absorb<true>` leaves out.
+  // How many tiles in a row, from that of `first_key`, may go straight to `try_plain_tile` if there is no cap.
   template <int kKeys>
   __device__ __forceinline__ int plain_tiles(int first_key) const {
     const bool is_plain = !params_.row_maxima && (!Softmax::kFloat8 || is_descale_positive_);
