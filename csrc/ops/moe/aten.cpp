@@ -20,65 +20,81 @@ struct Group {
     return is_padding.defined() ? rows.masked_fill(is_padding, 0) : rows;
   }
 
-  // `sums` starts as `zero_sums` makes it.
+  // `sums` starts as `Routing::zero_sums` makes it.
   void add_product(const Tensor& sums, const Tensor& left, const Tensor& right) const {
     if (!is_padding.defined()) return void(matrix_of(sums).addmm_(left.t(), right, /*beta=*/0));
     sums.index_add_(0, expert, without_padding(left).t().mm(without_padding(right)).to(sums.dtype()).unsqueeze(0));
   }
 };
 
-// The CPU's products replace their sums, so only the idle experts' are cleared there.
-Tensor zero_sums(const Call& call, const Tensor& gradient) {
-  if (gradient.is_cpu()) {
-    if (gradient.numel() == 0) return gradient;
-    const Tensor experts = at::arange(call.experts(), call.expert_index.options());
-    const Tensor is_idle = at::isin(experts, call.expert_index, /*assume_unique=*/false, /*invert=*/true);
-    const Tensor idle = is_idle.nonzero();
-    for (int64_t index = 0; index < idle.size(0); ++index) gradient[idle[index].item<int64_t>()].zero_();
+// A call's slots, sorted by expert.
+class Routing {
+ public:
+  explicit Routing(const Call& call) : call_(call) {
+    const Tensor index = call.expert_index.reshape({call.slots()}).to(at::kLong);
+    require_all(
+        (index >= 0).logical_and_(index <= call.experts()),
+        c10::str("moe: each expert_index must be in [0, ", call.experts(), "], where the last means no expert"));
+    const auto [sorted, order] = index.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+    order_ = order;
+    bounds_ = at::searchsorted(sorted, up_to(call.experts() + 1));
+  }
+
+  bool is_known_to_fill_every_slot() const { return bounds_.is_cpu() && bound(call_.experts()) == call_.slots(); }
+
+  // The CPU's products replace their sums, so only the idle experts' are cleared there.
+  Tensor zero_sums(const Tensor& gradient) const {
+    if (!gradient.is_cpu()) {
+      return gradient.scalar_type() == wide_dtype(gradient) ? gradient.zero_()
+                                                            : at::zeros_like(gradient, wide_dtype(gradient));
+    }
+    for (int64_t expert = 0; gradient.numel() > 0 && expert < call_.experts(); ++expert) {
+      if (is_idle(expert)) gradient[expert].zero_();
+    }
     return gradient;
   }
-  return gradient.scalar_type() == wide_dtype(gradient) ? gradient.zero_()
-                                                        : at::zeros_like(gradient, wide_dtype(gradient));
-}
 
-template <class Visit>
-void for_each_group(const Call& call, const Visit& visit) {
-  const int64_t experts = call.experts(), slots = call.slots();
-  const Tensor index = call.expert_index.reshape({slots}).to(at::kLong);
-  require_all((index >= 0).logical_and_(index <= experts),
-              c10::str("moe: each expert_index must be in [0, ", experts, "], where the last means no expert"));
-  if (experts == 0 || slots == 0) return;
-  const auto [sorted, order] = index.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
-  const auto up_to = [&](int64_t end) { return at::arange(end, index.options()); };
-  const Tensor bounds = at::searchsorted(sorted, up_to(experts + 1));
-  const Tensor tokens = order.floor_divide(call.choices());
-
-  if (index.is_cpu()) {
-    const int64_t* bound = bounds.const_data_ptr<int64_t>();
-    for (int64_t expert = 0; expert < experts; ++expert) {
-      const auto own = [&](const Tensor& each) { return each.slice(0, bound[expert], bound[expert + 1]); };
-      if (bound[expert] < bound[expert + 1])
-        visit(Group{at::scalar_tensor(expert, index.options()), own(order), own(tokens)});
+  template <class Visit>
+  void for_each_group(const Visit& visit) const {
+    if (call_.experts() == 0 || call_.slots() == 0) return;
+    const Tensor tokens = order_.floor_divide(call_.choices());
+    if (!bounds_.is_cpu()) return for_each_padded_group(tokens, visit);
+    for (int64_t expert = 0; expert < call_.experts(); ++expert) {
+      const auto own = [&](const Tensor& each) { return each.slice(0, bound(expert), bound(expert + 1)); };
+      if (!is_idle(expert)) visit(Group{at::scalar_tensor(expert, order_.options()), own(order_), own(tokens)});
     }
-    return;
   }
 
-  const int64_t size = (slots + experts - 1) / experts, most_groups = std::min(slots, slots / size + experts);
-  const Tensor groups_of_expert = (bounds.diff() + (size - 1)).floor_divide(size),
-               groups_through = groups_of_expert.cumsum(0);
-  const Tensor expert =
-      at::searchsorted(groups_through, up_to(most_groups), false, /*right=*/true).clamp_max_(experts - 1);
-  const Tensor within_expert = up_to(most_groups) - (groups_through - groups_of_expert).index_select(0, expert);
-  const Tensor rows = (bounds.index_select(0, expert) + within_expert * size).unsqueeze(1) + up_to(size);
-  const Tensor is_padding = rows >= bounds.index_select(0, expert + 1).unsqueeze(1);
-  const Tensor real_rows = rows.clamp_max(slots - 1);
-  const Tensor slots_of_groups = order.take(real_rows).masked_fill_(is_padding, slots),
-               tokens_of_groups = tokens.take(real_rows);
-  for (int64_t group = 0; group < most_groups; ++group) {
-    visit(Group{expert.narrow(0, group, 1), slots_of_groups[group], tokens_of_groups[group],
-                is_padding[group].unsqueeze(1)});
+ private:
+  Tensor up_to(int64_t end) const { return at::arange(end, order_.options()); }
+
+  // On the CPU only.
+  int64_t bound(int64_t expert) const { return bounds_.const_data_ptr<int64_t>()[expert]; }
+  bool is_idle(int64_t expert) const { return bound(expert) == bound(expert + 1); }
+
+  template <class Visit>
+  void for_each_padded_group(const Tensor& tokens, const Visit& visit) const {
+    const int64_t experts = call_.experts(), slots = call_.slots();
+    const int64_t size = (slots + experts - 1) / experts, most_groups = std::min(slots, slots / size + experts);
+    const Tensor groups_of_expert = (bounds_.diff() + (size - 1)).floor_divide(size),
+                 groups_through = groups_of_expert.cumsum(0);
+    const Tensor expert =
+        at::searchsorted(groups_through, up_to(most_groups), false, /*right=*/true).clamp_max_(experts - 1);
+    const Tensor within_expert = up_to(most_groups) - (groups_through - groups_of_expert).index_select(0, expert);
+    const Tensor rows = (bounds_.index_select(0, expert) + within_expert * size).unsqueeze(1) + up_to(size);
+    const Tensor is_padding = rows >= bounds_.index_select(0, expert + 1).unsqueeze(1);
+    const Tensor real_rows = rows.clamp_max(slots - 1);
+    const Tensor slots_of_groups = order_.take(real_rows).masked_fill_(is_padding, slots),
+                 tokens_of_groups = tokens.take(real_rows);
+    for (int64_t group = 0; group < most_groups; ++group) {
+      visit(Group{expert.narrow(0, group, 1), slots_of_groups[group], tokens_of_groups[group],
+                  is_padding[group].unsqueeze(1)});
+    }
   }
-}
+
+  const Call& call_;
+  Tensor order_, bounds_;  // an expert's slots are those of `order_` from its bound to the next
+};
 
 // A wide column with each slot's routing weight.
 Tensor routing_weights(const Call& call) {
@@ -130,11 +146,11 @@ Tensor empty_half(const Tensor& both) { return both.new_empty({both.size(0), bot
 
 Results aten_forward(const Call& call) {
   const auto [out, preactivation] = call.allocate();
-  const bool fills_every_slot = out.is_cpu() && call.expert_index.ne(call.experts()).all().item<bool>();
-  preactivation.slice(0, fills_every_slot ? call.slots() : 0).zero_();
+  const Routing routing(call);
+  preactivation.slice(0, routing.is_known_to_fill_every_slot() ? call.slots() : 0).zero_();
   const Tensor weights = routing_weights(call);
   const TokenSums sums(call, out);
-  for_each_group(call, [&](const Group& group) {
+  routing.for_each_group([&](const Group& group) {
     const Tensor both = call.hidden.index_select(0, group.tokens).mm(group.matrix_of(call.gate_up_weight).t());
     if (call.wanted != 0) preactivation.index_copy_(0, group.slots, group.without_padding(both));
     const Tensor activation = empty_half(both);
@@ -152,10 +168,11 @@ Gradients aten_backward(const BackwardCall& backward) {
   const Call& call = backward.forward;
   const auto [grad_hidden, grad_gate_up, grad_down, grad_expert_weight] = backward.allocate();
   const Tensor weights = routing_weights(call), grad_weights = at::zeros_like(weights);
-  const Tensor gate_up_sums = zero_sums(call, grad_gate_up), down_sums = zero_sums(call, grad_down);
+  const Routing routing(call);
+  const Tensor gate_up_sums = routing.zero_sums(grad_gate_up), down_sums = routing.zero_sums(grad_down);
   const TokenSums hidden_sums(call, grad_hidden);
 
-  for_each_group(call, [&](const Group& group) {
+  routing.for_each_group([&](const Group& group) {
     const Tensor grad_out = backward.grad_out.index_select(0, group.tokens),
                  weight = weights.index_select(0, group.slots);
     const bool goes_on = call.wanted != kDown;
