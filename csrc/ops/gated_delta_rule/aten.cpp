@@ -27,8 +27,14 @@ struct Solution {
   Tensor deltas;            // what each token would write at beta = 1
 };
 
+// What only a chunk's results need, and not its next state.
+struct Queries {
+  Tensor unit, factor;  // as `Chunk::read_keys` gives them
+  Tensor scaled;
+  Tensor scores;  // decayed Q K^T
+};
+
 // One chunk's inputs, as [batch * value_heads, tokens, ...] in the wide dtype, and their decays.
-// `q` and `scores` wait for `read_queries`.
 class Chunk {
  public:
   Chunk(const Call& call, int64_t start, int64_t length) : call_(call), start_(start), length_(length) {
@@ -43,10 +49,10 @@ class Chunk {
     whole = from_start.narrow(1, length - 1, 1);
   }
 
-  void read_queries() {
-    std::tie(unit_q_, q_factor_) = read_keys(call_.q);
-    q = unit_q_ * call_.scale();
-    scores = q.bmm(k.mT()).mul_(between);
+  Queries read_queries() const {
+    const auto [unit, factor] = read_keys(call_.q);
+    const Tensor scaled = unit * call_.scale();
+    return {unit, factor, scaled, scaled.bmm(k.mT()).mul_(between)};
   }
 
   Tensor read(const Tensor& tensor) const { return copy_as(part(tensor), wide_dtype(call_.q)).flatten(0, 1); }
@@ -70,14 +76,13 @@ class Chunk {
   }
 
   // These overwrite `gradient`.
-  void write_grad_q(const Tensor& grad_q, const Tensor& gradient) const {
-    write_keys(grad_q, gradient.mul_(call_.scale()), unit_q_, q_factor_);
+  void write_grad_q(const Tensor& grad_q, const Tensor& gradient, const Queries& queries) const {
+    write_keys(grad_q, gradient.mul_(call_.scale()), queries.unit, queries.factor);
   }
   void write_grad_k(const Tensor& grad_k, const Tensor& gradient) const { write_keys(grad_k, gradient, k, k_factor_); }
 
-  Tensor q, k, beta;
+  Tensor k, beta;
   Tensor between, from_start, to_end, whole;  // decays
-  Tensor scores;                              // decayed Q K^T
 
  private:
   Tensor part(const Tensor& tensor) const { return tensor.narrow(1, start_, length_).transpose(1, 2); }
@@ -98,7 +103,7 @@ class Chunk {
 
   const Call& call_;
   int64_t start_, length_;
-  Tensor unit_q_, q_factor_, k_factor_;
+  Tensor k_factor_;
 };
 
 Tensor state_or_zeros(const Call& call, const OptionalTensor& state) {
@@ -142,8 +147,9 @@ Tensor step_back(const Chunk& chunk, const Solution& solution, const Tensor& gra
                  const Gradients& gradients) {
   const auto& [grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state] = gradients;
   const auto& [state, overlaps, mixing, deltas] = solution;
+  const Queries queries = chunk.read_queries();
   const Tensor writes = chunk.beta * deltas;
-  const Tensor grad_writes = chunk.k.bmm(grad_next).mul_(chunk.to_end).baddbmm_(chunk.scores.mT(), grad_out);
+  const Tensor grad_writes = chunk.k.bmm(grad_next).mul_(chunk.to_end).baddbmm_(queries.scores.mT(), grad_out);
   const Tensor& z = grad_writes.sub_((chunk.beta * mixing).mT().bmm(grad_writes));
   const Tensor grad_values = chunk.beta * z;
   chunk.write(grad_v, grad_values);
@@ -156,17 +162,17 @@ Tensor step_back(const Chunk& chunk, const Solution& solution, const Tensor& gra
 
   // Gate t decays every path that starts before t and ends at t or later. Adding just those keeps dg exactly 0 at -inf.
   const auto from_here_on = [](const Tensor& rows) { return rows.flip(1).cumsum(1).flip(1); };
-  const Tensor within = from_here_on((grad_scores * chunk.scores).addcmul_(grad_overlaps, overlaps));
+  const Tensor within = from_here_on((grad_scores * queries.scores).addcmul_(grad_overlaps, overlaps));
   const Tensor into_end = row_sums(chunk.k * k_to_state).mT();
-  const Tensor from_state = from_here_on(row_sums((chunk.q * q_from_state).addcmul_(chunk.k, k_from_state)));
+  const Tensor from_state = from_here_on(row_sums((queries.scaled * q_from_state).addcmul_(chunk.k, k_from_state)));
   chunk.write(grad_g.unsqueeze(3), row_sums(within.add_(into_end).tril_(-1)) + from_state +
                                        chunk.whole * (state * grad_next).sum({1, 2}, true));
 
   const Tensor &grad_qk = grad_scores.mul_(chunk.between), &grad_kk = grad_overlaps.mul_(chunk.between).tril_(-1);
-  chunk.write_grad_q(grad_q, q_from_state.baddbmm_(grad_qk, chunk.k));
-  k_from_state.add_(k_to_state).baddbmm_(grad_qk.mT(), chunk.q).baddbmm_(grad_kk + grad_kk.mT(), chunk.k);
+  chunk.write_grad_q(grad_q, q_from_state.baddbmm_(grad_qk, chunk.k), queries);
+  k_from_state.add_(k_to_state).baddbmm_(grad_qk.mT(), queries.scaled).baddbmm_(grad_kk + grad_kk.mT(), chunk.k);
   chunk.write_grad_k(grad_k, k_from_state);
-  return (chunk.whole * grad_next).baddbmm_(chunk.q.mT(), grad_queried).baddbmm_(chunk.k.mT(), grad_recalled);
+  return (chunk.whole * grad_next).baddbmm_(queries.scaled.mT(), grad_queried).baddbmm_(chunk.k.mT(), grad_recalled);
 }
 
 }  // namespace
@@ -178,11 +184,11 @@ Results aten_forward(const Call& call) {
   for (const Run& run : runs_of(call, {out})) {
     Tensor state = run.read(initial_states);
     for_each_block(run.end - run.begin, kChunk, [&](int64_t start, int64_t length) {
-      Chunk chunk(call, run.begin + start, length);
-      chunk.read_queries();
+      const Chunk chunk(call, run.begin + start, length);
+      const Queries queries = chunk.read_queries();
       const Solution solution = chunk.solve(state);
-      const Tensor from_state = chunk.q.bmm(state).mul_(chunk.from_start);
-      chunk.write(out, from_state.baddbmm_(chunk.scores * chunk.beta.mT(), solution.deltas));
+      const Tensor from_state = queries.scaled.bmm(state).mul_(chunk.from_start);
+      chunk.write(out, from_state.baddbmm_(queries.scores * chunk.beta.mT(), solution.deltas));
       state = chunk.next_state(solution);
     });
     if (call.output_final_state) run.write(std::get<1>(results), state);
@@ -212,8 +218,7 @@ Gradients aten_backward(const BackwardCall& backward) {
 
     Tensor grad_state = run.read(grad_final_states);
     for (; !solutions.empty(); solutions.pop_back()) {
-      Chunk chunk = chunk_at(std::ssize(solutions) - 1);
-      chunk.read_queries();
+      const Chunk chunk = chunk_at(std::ssize(solutions) - 1);
       grad_state = step_back(chunk, solutions.back(), grad_state, chunk.read(backward.grad_out), gradients);
     }
     if (is_given(call.initial_state)) run.write(grad_initial_state, grad_state);
