@@ -39,8 +39,10 @@ void check_limits(const Variant& variant, const RowPlan& plan, int width, const 
   check(!plan.dealing.is_staged || variant.depth() <= 8, "the shifts of the turns in flight fit a register");
   check(std::max(plan.team / 32, plan.cluster()) * sums <= kBlockSlots, "each sum has a slot");
   check(plan.team <= 32 || plan.teams <= kTeamBarriers, "each team has a barrier");
-  const bool has_one_turn = variant.formula == Formula::kSwiglu && plan.least_turns == 1;  // such blocks may queue
-  if (plan.team > 32 && plan.meeting == Meeting::kNowhere && variant.backward && !has_one_turn)
+  check(!plan.blocks_may_queue || plan.meeting == Meeting::kNowhere, "no block waits for one that queues");
+  check(!plan.blocks_may_queue || !variant.backward || variant.formula == Formula::kSwiglu,
+        "few blocks leave sums of parameter gradients");
+  if (plan.team > 32 && plan.meeting == Meeting::kNowhere && !plan.blocks_may_queue)
     check(plan.runs * plan.slices <= kBlocksWithBarriers * device.gpu.multiprocessors || plan.runs == 1,
           "barriers let all blocks run at once");
   check(plan.slices == ceil_div(width, slice_width), "the slices just cover a row");

@@ -66,8 +66,9 @@ struct RowPlan {
   Meeting meeting;
   Divisor by_team, by_slices;
   int row_step, least_turns, longer_runs;
-  uint64_t* posts;  // [runs, kPostSets, slices, sums], zeroed, if the slices meet in the grid
-  bool is_dense;    // whether, in every tensor, each row starts where the last one ends
+  uint64_t* posts;        // [runs, kPostSets, slices, sums], zeroed, if the slices meet in the grid
+  bool is_dense;          // whether, in every tensor, each row starts where the last one ends
+  bool blocks_may_queue;  // or else all are resident at once
 
   TORCHWELD_HOST_DEVICE int threads() const { return team * teams; }
   TORCHWELD_HOST_DEVICE int warps() const { return threads() / 32 * slices * runs; }

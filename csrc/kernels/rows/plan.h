@@ -206,7 +206,8 @@ RowPlan plan_launch(const Variant& variant, int rows, int width, const Gpu& gpu,
     // rows' parameters take longer to load.
     const int turns = is_staged ? 24 : variant.rounds() > 0 ? 4 : has_parameters ? 3 : 1;
     const int runs = rows / plan.group_rows() / turns;
-    if (runs >= 4 * plan.runs) plan.set_runs(runs, rows);
+    plan.blocks_may_queue = runs >= 4 * plan.runs;
+    if (plan.blocks_may_queue) plan.set_runs(runs, rows);
   }
   return plan;
 }
