@@ -111,7 +111,7 @@ class QueryRows {
       });
       if (exists && lane_index() % kQuad == 0) {
         const int64_t index = (int64_t{batch} * params_.sizes.q_heads + head_[half]) * geometry.q_tokens + token;
-        (is_split ? params_.plan.partial_lse : params_.lse)[index] = (origin + __log2f(sum)) * kLn2;
+        (is_split ? params_.plan.partial_lse : params_.lse)[index] = (origin + fast_log2(sum)) * kLn2;
         if (params_.row_maxima) params_.row_maxima[index] = softmax_.largest[half] * unit();
       }
     }

@@ -214,7 +214,7 @@ class Softmax {
       const float total = reduce_lanes(sum_[half], kQuad);
       factors[half] = total == 0 ? 0.f : fast_reciprocal(total);
       if (writes_lse && lane_index() % kQuad == 0)
-        block.write_lse(piece, warp_row + row_in_warp(half), origin_[half] + __log2f(total));
+        block.write_lse(piece, warp_row + row_in_warp(half), origin_[half] + fast_log2(total));
     }
   }
 

@@ -67,7 +67,7 @@ __device__ __forceinline__ void merge_share(const Params& params, const Block& b
 #pragma unroll
     for (float& sum : sums.values) sum *= total == 0 ? 0.f : fast_reciprocal(total);
     Vector<T>::pack(sums).store(static_cast<T*>(params.out) + 8 * (int64_t{piece.request} * in_piece + vector));
-    if (vector == row * in_row) params.lse[params.lse_index(piece.request, row)] = (top + __log2f(total)) * kLn2;
+    if (vector == row * in_row) params.lse[params.lse_index(piece.request, row)] = (top + fast_log2(total)) * kLn2;
   };
   constexpr int kVectors = kInFlight / kPieces;
   const int step = kThreads >> team_bits;

@@ -41,8 +41,7 @@ void attend(const Call& call, const Sequences& some, int64_t longest) {
   Tensor sums = at::zeros({batch, queries * heads, call.head_dim_v}, q.options());
   Tensor weight = at::zeros({batch, queries * heads, 1}, q.options());
   Tensor top = at::full_like(weight, -kInfinity), origin = at::zeros_like(weight);
-  const int64_t shrink = q.is_cpu() ? 4 : 1;  // so that the keys stay in the cache between their two products
-  const int64_t block = std::max<int64_t>(16, items_per_block(shrink * batch * std::max(q.size(1), q.size(2))));
+  const int64_t block = std::max<int64_t>(16, items_per_hot_block(q, batch * std::max(q.size(1), q.size(2))));
   for_each_block(longest, block, [&](int64_t start, int64_t count) {
     const Tensor tokens = at::arange(start, start + count, some.lengths.options());
     const Tensor keys = gather(call.kv_cache, some, tokens), scores = q.bmm(keys.mT()).mul_(call.scale);

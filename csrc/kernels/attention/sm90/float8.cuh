@@ -52,7 +52,7 @@ class SpilledSums {
 
   // The first step from this one on after which the sums are moved.
   __device__ __forceinline__ static int next_take(int step) {
-    return step <= kFirstStep ? kFirstStep : (step + 2 * kFirstStep - 1) & -(2 * kFirstStep);
+    return step <= kFirstStep ? kFirstStep : round_up(static_cast<uint32_t>(step), 2u * kFirstStep);
   }
 
   // `origin(half)` is the logarithm of a row's unit, which never falls.
