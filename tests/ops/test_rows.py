@@ -142,6 +142,14 @@ def test_saturated_tanh(target):
     check(DYT_SPEC, target, dyt_call(target.maker(scale=100.0), (200, 128)))
 
 
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 5.0])
+def test_either_tanh_of_the_cpu_is_accurate(onednn, scale, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    target = Target("cpu", "aten", torch.float32)
+    check(DYT_SPEC, target, dyt_call(target.maker(scale=scale), (200, 128)))
+
+
 @on_targets(SPEC, choose=kernel_targets)
 @pytest.mark.parametrize("layout", ["guarded", "middle_axes_swapped", "off_by_one"])
 def test_strided_rows_are_read_in_place(target, layout):

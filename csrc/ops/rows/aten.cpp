@@ -66,7 +66,8 @@ struct Matrices {
   Tensor transform(Tensor values, const Tensor& rows) const {
     Tensor source = read(rows, values);
     if (alpha.defined()) {
-      at::mul_out(values, source, alpha).tanh_();
+      at::mul_out(values, source, alpha);
+      prefers_onednn_tanh(values) ? values.copy_(values.to_mkldnn().tanh_().to_dense()) : values.tanh_();
       return {};
     }
     if (call.op == "layer_norm") {
@@ -76,12 +77,6 @@ struct Matrices {
     const Tensor scale = row_mean(source.square()).add_(call.eps).rsqrt_();
     at::mul_out(values, source, scale);
     return scale;
-  }
-
-  void apply_parameters(Tensor values) const {
-    if (weight.defined() && bias.defined()) return void(at::addcmul_out(values, bias, values, weight));
-    if (weight.defined()) values.mul_(weight);
-    if (bias.defined()) values.add_(bias);
   }
 
   Tensor activate(Tensor room, const Tensor& z) const {
@@ -112,7 +107,8 @@ Results aten_forward(const Call& call) {
       given.activate(values, block(given.gate)).mul_(given.widened(block(given.input)));
     } else {
       given.transform(values, block(given.input));
-      given.apply_parameters(values);
+      if (given.weight.defined()) values.mul_(given.weight);
+      if (given.bias.defined()) values.add_(given.bias);
       if (given.gate.defined()) values.mul_(given.activate(given.room_like(values), block(given.gate)));
     }
     result.copy_(values);
