@@ -61,7 +61,8 @@ struct Variant {
                                                                               : 512)
                         : is_light && !dealing.is_staged ? 1024
                                                          : 768;
-    const int by_registers = !backward ? forward : is_heavy ? 384 : 512;
+    const bool keeps_no_gradients = !backward || (formula == Formula::kSwiglu && !dealing.is_staged);
+    const int by_registers = keeps_no_gradients ? forward : is_heavy ? 384 : 512;
     const int least_bytes = ((lags() ? kLaggingDepth : 1) * inputs() + buffers()) * tensor_bytes();
     return std::min(by_registers, (lags() ? 2 : 1) * (kRingBytes / least_bytes / 32 * 32));
   }
