@@ -1,4 +1,5 @@
 // Attention's masks, schedules and tile ranges, by enumeration.
+#include <array>
 #include <random>
 #include <set>
 #include <tuple>
@@ -77,18 +78,22 @@ std::vector<Work> check_coverage(const Geometry& geometry, const Schedule& sched
   return items;
 }
 
-void check_forward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
-  const ForwardPlan plan = plan_forward(geometry, sizes, 12, arena);
+ForwardPlan check_forward(const Geometry& geometry, const Sizes& sizes, int tile_keys, Arena arena) {
+  const ForwardPlan plan = plan_forward(geometry, sizes, 12, true, arena);
+  int owned = 0;
+  std::set<std::pair<int, int>> queries;
   for (Work work : check_coverage(geometry, plan.schedule)) {
-    if (work.lane >= plan.splits || work.lane % plan.splits > 0) continue;
-    std::vector<int> visits(work.sequence.k_length + kTileKeys);
-    const ForwardItem whole(geometry.band, plan, work, kTileKeys);
+    if (work.lane > 0) continue;
+    std::vector<int> visits(work.sequence.k_length + tile_keys);
+    const ForwardItem whole(geometry.band, plan, work, tile_keys);
     for (; work.lane < plan.splits; ++work.lane) {
-      const ForwardItem item(geometry.band, plan, work, kTileKeys);
-      for (int key = item.first_key; key < item.first_key + item.steps * kTileKeys; ++key) ++visits.at(key);
+      const ForwardItem item(geometry.band, plan, work, tile_keys);
+      for (int key = item.first_key; key < item.first_key + item.steps * tile_keys; ++key) ++visits.at(key);
     }
-    const int end = std::min(work.sequence.q_length, whole.first_query + plan.schedule.tiling.tile_tokens);
-    for (int query = whole.first_query; query < end; ++query) {
+    const int end = std::min(work.sequence.q_length, whole.first_query + whole.queries);
+    check(whole.first_query < end && whole.queries <= plan.schedule.tiling.tile_tokens, "an item's queries fit a tile");
+    for (int query = whole.first_query; query < end; ++query, ++owned) {
+      queries.insert({work.entry, query});
       for (int key = 0; key < std::ssize(visits); ++key) {
         const bool visible = key < work.sequence.k_length && sees(geometry.band, work.sequence, query, key);
         check(!visible || visits[key] == 1, "the splits take each visible key once");
@@ -96,6 +101,8 @@ void check_forward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
       }
     }
   }
+  check(owned == geometry.batch * geometry.q_tokens && owned == std::ssize(queries), "one item owns each query");
+  return plan;
 }
 
 void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
@@ -163,8 +170,25 @@ void check_random_call(std::mt19937& random) {
   const int key_heads = 1 + below(5);
   const Sizes sizes{key_heads * (1 + below(6)), key_heads, 64, 64, 64};
   static std::vector<char> memory(1 << 28);
-  check_forward(geometry, sizes, Arena(memory.data()));
+  check_forward(geometry, sizes, std::array{32, 64, 80, 128}[below(4)], Arena(memory.data()));
   check_backward(geometry, sizes, Arena(memory.data()));
+}
+
+void check_tall_tiles() {
+  std::vector<char> memory(1 << 20);
+  const auto causal = [](int tokens) {
+    return Geometry{
+        .batch = 2, .q_tokens = tokens, .k_tokens = tokens, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
+  };
+  for (const int tokens : {1023, 1024, 1152, 1153, 1248, 1249}) {
+    const ForwardPlan plan = check_forward(causal(tokens), {4, 2, 64, 64, 64}, 128, Arena(memory.data()));
+    check(plan.is_tall() == (tokens >= 1024), "narrow heads have tall tiles from 1024 tokens");
+  }
+  Arena arena;
+  const auto is_tall = [&](int heads) {
+    return plan_forward(causal(3072), {heads, 2, 192, 192, 128}, 132, true, arena).is_tall();
+  };
+  check(is_tall(18) && !is_tall(16), "test_attention_tall.py has just enough heads for tall tiles");
 }
 
 }  // namespace
@@ -182,11 +206,12 @@ int main() {
   }
   std::mt19937 random(0);
   for (int call = 0; call < 600; ++call) check_random_call(random);
+  check_tall_tiles();
 
   Arena arena;
   const Geometry generation{
       .batch = 1, .q_tokens = 1, .k_tokens = 65536, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
-  const ForwardPlan plan = plan_forward(generation, {32, 8, 128, 128, 128}, 132, arena);
+  const ForwardPlan plan = plan_forward(generation, {32, 8, 128, 128, 128}, 132, true, arena);
   check(plan.bundle == 4 && plan.schedule.blocks > 100,
         "one query against many keys fills the GPU, and reads each key once");
 }

@@ -43,8 +43,14 @@ auto with_compiled_sizes(const Sizes& sizes, const Function& function) {
   }
 }
 
-constexpr int kForwardRows = 128;
+constexpr int kForwardRows = 128, kTallForwardRows = 192;
 constexpr int kBackwardRows = 64;
+
+// Where products are short, Hopper's forward waits for its softmax. A third warpgroup covers that, if registers allow.
+constexpr bool has_tall_tiles(int key_dim, int value_dim, bool is_float8, bool is_general) {
+  return !is_general &&
+         (is_float8 ? compiled_sizes(key_dim, value_dim).value_dim <= 128 : std::max(key_dim, value_dim) <= 96);
+}
 
 constexpr int kBackwardKeysSm90 = 128;
 
@@ -110,6 +116,8 @@ struct ForwardPlan {
   int splits;         // of the keys. If more than one, each gives its own result, as if the batch were that much larger
   HeadTensor partial_out;
   float* partial_lse;
+
+  bool is_tall() const { return schedule.tiling.tile_tokens == kTallForwardRows; }
 };
 
 struct BackwardPlan {
@@ -203,6 +211,15 @@ inline int choose_bundle(int group, int64_t queries) {
   return best;
 }
 
+// Tall tiles waste more at a mask's edges and in the last wave, so they need many of both keys and items.
+inline bool suits_tall_tiles(const Sizes& sizes, int64_t sequences, int64_t queries, int64_t keys, int blocks) {
+  constexpr int kLeastWaves = 4;
+  const int widest = std::max(sizes.key_dim, sizes.value_dim);
+  const int least_tokens = widest <= 64 ? 1024 : widest <= 96 ? 2048 : 3072;
+  const int64_t items = sequences * sizes.q_heads * ceil_div(queries, kTallForwardRows);
+  return std::min(queries, keys) >= least_tokens && items >= kLeastWaves * blocks;
+}
+
 // The fewest splits that come within a tenth of the shortest time, counted in keys.
 inline int choose_splits(int64_t items, int64_t keys, int blocks) {
   constexpr int kMostSplits = 128, kKeysWorthAnItem = 256, kKeysWorthCombining = 512;
@@ -220,13 +237,16 @@ inline int choose_splits(int64_t items, int64_t keys, int blocks) {
 
 }  // namespace planning
 
-inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, int most_blocks, Arena& arena) {
+inline ForwardPlan plan_forward(const Geometry& geometry, const Sizes& sizes, int most_blocks, bool may_be_tall,
+                                Arena& arena) {
   const int64_t sequences = std::max(1, geometry.sequences());
   const int64_t queries = ceil_div(int64_t{geometry.batch} * geometry.q_tokens, sequences);
   const int64_t keys = std::min(ceil_div(int64_t{geometry.batch} * geometry.k_tokens, sequences),
                                 int64_t{geometry.band.left} + geometry.band.right + kForwardRows);
-  ForwardPlan plan{.bundle = planning::choose_bundle(sizes.group(), queries)};
-  const int bundles = sizes.q_heads / plan.bundle, tile_tokens = kForwardRows / plan.bundle;
+  const bool is_tall = may_be_tall && planning::suits_tall_tiles(sizes, sequences, queries, keys, most_blocks);
+  ForwardPlan plan{.bundle = is_tall ? 1 : planning::choose_bundle(sizes.group(), queries)};
+  const int bundles = sizes.q_heads / plan.bundle,
+            tile_tokens = is_tall ? kTallForwardRows : kForwardRows / plan.bundle;
   // Long queries under a causal mask give tiles of all lengths, which balance without splitting.
   const int64_t items = sequences * ceil_div(queries, tile_tokens) * bundles;
   plan.splits = 4 * queries > keys && 2 * items > most_blocks ? 1 : planning::choose_splits(items, keys, most_blocks);
@@ -281,20 +301,26 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
 
 // What one item of the forward schedule covers.
 struct ForwardItem {
-  int first_head, split, first_query;
+  int first_head, split;
+  int first_query, queries;
   int first_key, steps;  // of `tile_keys` each
   Range unmasked;        // keys that all its queries see
 
   TORCHWELD_HOST_DEVICE ForwardItem(const Band& band, const ForwardPlan& plan, const Work& work, int tile_keys)
-      : first_head(work.lane / plan.splits * plan.bundle),
-        split(work.lane % plan.splits),
-        first_query(work.tile * plan.schedule.tiling.tile_tokens) {
+      : first_head(work.lane / plan.splits * plan.bundle), split(work.lane % plan.splits) {
+    // Rows without a query are cheapest in the first tile, which has the fewest keys under a causal mask. They move
+    // there by whole tiles of keys, so that the diagonal crosses no more of those.
+    const Tiling& tiling = plan.schedule.tiling;
+    const int absent = tiling.tiles_of(work.sequence) * tiling.tile_tokens - work.sequence.q_length;
+    const int end = (work.tile + 1) * tiling.tile_tokens - absent / tile_keys * tile_keys;
+    first_query = std::max(0, end - tiling.tile_tokens);
+    queries = end - first_query;
     const Mask mask(band, work.sequence);
-    const Range keys = mask.keys_of_any(first_query, plan.schedule.tiling.tile_tokens);
+    const Range keys = mask.keys_of_any(first_query, queries);
     const int tiles = ceil_div(keys.size(), tile_keys), skipped = tiles * split / plan.splits;
     first_key = keys.begin + skipped * tile_keys;
     steps = tiles * (split + 1) / plan.splits - skipped;
-    unmasked = mask.keys_of_all(first_query, plan.schedule.tiling.tile_tokens);
+    unmasked = mask.keys_of_all(first_query, queries);
   }
 };
 

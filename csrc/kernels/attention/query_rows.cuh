@@ -23,7 +23,7 @@ class QueryRows {
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row + row_in_warp(half), bundle = params.plan.bundle;
       const int token = bundle == 1 ? row : row / bundle;
-      query_[half] = token < params.plan.schedule.tiling.tile_tokens ? item.first_query + token : sequence_.q_length;
+      query_[half] = token < item.queries ? item.first_query + token : sequence_.q_length;
       head_[half] = item.first_head + row - token * bundle;
       visible_[half] = Mask(params.geometry.band, sequence_).keys_of(query_[half]);
       if (kGeneral && params.dropout_seed) {

@@ -83,7 +83,7 @@ struct RunningSoftmax {
   template <int kKeys>
   __device__ __forceinline__ bool try_to_weigh(const Accumulator<kKeys>& scores, float log2_unit,
                                                Weights<kKeys>& weights) {
-    const Parts parts = weigh(scores, log2_unit, {origin(0, log2_unit), origin(1, log2_unit)}, weights);
+    const Parts<kKeys> parts = weigh(scores, log2_unit, {origin(0, log2_unit), origin(1, log2_unit)}, weights);
     const bool fit = __all_sync(kWholeWarp, parts.are_in_range());
     const float sums[] = {sum[0] + parts.total(0), sum[1] + parts.total(1)};
     sum[0] = fit ? sums[0] : sum[0];
@@ -96,15 +96,16 @@ struct RunningSoftmax {
   __device__ __forceinline__ void search_and_weigh(const Accumulator<kKeys>& scores, float log2_unit,
                                                    Weights<kKeys>& weights, Accumulator<kValueDim>& out) {
     const float origins[] = {move_origin(scores, 0, log2_unit, out), move_origin(scores, 1, log2_unit, out)};
-    const Parts parts = weigh(scores, log2_unit, origins, weights);
+    const Parts<kKeys> parts = weigh(scores, log2_unit, origins, weights);
     sum[0] += parts.total(0);
     sum[1] += parts.total(1);
   }
 
  private:
   // A row's weights are summed in parts, which also bound them. In FP8, seven weights of 64 make the largest number.
+  template <int kKeys>
   struct Parts {
-    static constexpr int kCount = kFloat8 ? 5 : 1;
+    static constexpr int kCount = kFloat8 ? ceil_div(kKeys / kQuad, 7) : 1;
     float sums[2][kCount];
 
     __device__ __forceinline__ float total(int half) const {
@@ -125,13 +126,13 @@ struct RunningSoftmax {
   };
 
   template <int kKeys>
-  __device__ __forceinline__ static Parts weigh(const Accumulator<kKeys>& scores, float log2_unit,
-                                                const float (&origins)[2], Weights<kKeys>& weights) {
-    Parts parts;
+  __device__ __forceinline__ static Parts<kKeys> weigh(const Accumulator<kKeys>& scores, float log2_unit,
+                                                       const float (&origins)[2], Weights<kKeys>& weights) {
+    Parts<kKeys> parts;
     weights = make_fragment<T, Weights<kKeys>::kDepth>([&](int half, int slot) {
       const float weight = fast_exp2(fmaf(scores(half, slot), log2_unit, -origins[half]));
-      float& part = parts.sums[half][slot % Parts::kCount];
-      part = slot < Parts::kCount ? weight : part + weight;
+      float& part = parts.sums[half][slot % Parts<kKeys>::kCount];
+      part = slot < Parts<kKeys>::kCount ? weight : part + weight;
       return weight;
     });
     return parts;

@@ -73,8 +73,10 @@ Results launch_forward(const CudaScope& cuda, Backend backend, const Call& call,
   auto [out, lse, max_logit] = call.allocate();
   const Inputs inputs(call, out, lse);
   const Params& params = inputs.params;
+  const bool may_be_tall = backend == Backend::kSm90 && has_tall_tiles(params.sizes.key_dim, params.sizes.value_dim,
+                                                                       call.is_float8(), params.is_general());
   const auto [plan, scratch] = plan_in_workspace(out, [&](Arena& arena) {
-    return plan_forward(params.geometry, params.sizes, cuda.gpu().multiprocessors, arena);
+    return plan_forward(params.geometry, params.sizes, cuda.gpu().multiprocessors, may_be_tall, arena);
   });
   const Tensor sink = is_given(call.sink) ? call.sink->to(at::kFloat).contiguous() : Tensor();
   const Tensor row_maxima = call.return_max_logit

@@ -12,6 +12,10 @@
 
 namespace torchweld::attention {
 
+constexpr int kConsumers = 2;  // warpgroups
+constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+
 template <class T, int kKeyDim, int kValueDim>
 class BackwardBlock {
  public:

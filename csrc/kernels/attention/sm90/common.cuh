@@ -9,10 +9,7 @@ namespace torchweld::attention {
 
 using namespace sm90;
 
-constexpr int kConsumers = 2;  // warpgroups
-constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-constexpr int kLeadingWarp = kWarpgroupWarps - 1;  // of the other warpgroup
+constexpr int kLeadingWarp = kWarpgroupWarps - 1;  // of the producing warpgroup
 
 struct SplitMap {
   HeadMap main, rope;

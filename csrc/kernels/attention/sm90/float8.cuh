@@ -11,18 +11,16 @@ constexpr int kTransposingWarps = 2;
 // `transposed [features, keys]`, with the keys in the order of make_fragment. Both tiles count their columns in pairs.
 template <class Values, class Transposed>
 __device__ __forceinline__ void transpose_values(const Values& values, Transposed& transposed, int warp) {
-  constexpr int kKeys = Values::kRows / kTransposingWarps, kParts = kKeys / 32;
+  constexpr int kFeatures = Transposed::kRows / kTransposingWarps, kParts = Values::kRows / 32;
   // A matrix takes the even features of 8 and the odd ones of the next 8, or the reverse, which fills all banks.
   const uint32_t lane = lane_index(), matrix = lane / 8, row = lane % 8;
   const uint32_t first_pick = lane < kWarpSize / 2 ? 0x6420 : 0x7531, second_pick = first_pick ^ 0x1111;
-  const uint32_t from = values.address() + Values::offset(warp * kKeys + lane, 0);
+  const uint32_t from = values.address() + Values::offset(lane, warp * kFeatures / 2);
   const uint32_t to =
-      transposed.address() + Transposed::offset(2 * row + (row / 4 ^ matrix % 2), (warp * kKeys + matrix / 2 * 16) / 2);
-  // Reads wait long behind the tensor cores', so several are under way. Steps that share a swizzle are adjacent.
-  constexpr int kSteps = Transposed::kRows / 16 * kParts, kAhead = 3;
-  const auto feature_of = [](int step) {
-    return step / kParts % Values::kSlabs * 2 * Values::kSlabColumns + step / kParts / Values::kSlabs * 16;
-  };
+      transposed.address() + Transposed::offset(warp * kFeatures + 2 * row + (row / 4 ^ matrix % 2), matrix / 2 * 8);
+  // Reads wait long behind the tensor cores', so several are under way.
+  constexpr int kSteps = kFeatures / 16 * kParts, kAhead = 3;
+  const auto feature_of = [](int step) { return step / kParts * 16; };
   uint32_t pairs[kAhead][4];
 #pragma unroll
   for (int step = -kAhead; step < kSteps; ++step) {
@@ -40,13 +38,13 @@ __device__ __forceinline__ void transpose_values(const Values& values, Transpose
 // FP8 products cut each term to 14 bits of the running sum, so a sum of terms of one sign shrinks by 0.2% for each tile
 // of keys. The kernel therefore keeps its sums small by moving them here every few tiles, in bfloat16; what rounding
 // leaves over stays behind.
-template <int kColumns>
+template <int kColumns, int kThreads>
 class SpilledSums {
   static constexpr int kPieces = kColumns / 16, kFirstStep = 8;
   static constexpr bool kIsShared = kColumns <= 128;  // wider sums find room only in local memory
 
  public:
-  using Shared = std::conditional_t<kIsShared, uint4[kPieces + 1][kConsumers * kWarpgroupThreads], char>;
+  using Shared = std::conditional_t<kIsShared, uint4[kPieces + 1][kThreads], char>;
 
   __device__ __forceinline__ explicit SpilledSums(Shared& shared) : shared_(shared) {}
 

@@ -1,11 +1,12 @@
 // Attention forward on Hopper.
 //
-// Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at 256 in 16 bits).
-// Roles:   one warp draws work, and one thread loads. Two warpgroups own 64 rows each; each computes its softmax while
-//          the tensor cores run its own last product and the other's two. In FP8, two more warps transpose V.
-// Memory:  Q, and two stages each of K and V, or three of narrow heads: 48 + 96 + 64 KB at 192/128. Results leave
-//          straight from registers, so the next item's loads overlap them. FP8 has the transposed V and spilled sums
-//          too.
+// Tiling:  persistent blocks take 128 query rows at a time and stream tiles of 128 keys (80 at 256 in 16 bits). Tall
+//          tiles have 192 rows, and 96 keys if values are wider than 64.
+// Roles:   one warp draws work, and one thread loads. Each other warpgroup owns 64 rows, and computes its softmax while
+//          the tensor cores run its own last product and the others' two. In FP8, two more warps transpose V.
+// Memory:  Q, and two stages each of K and V: 48 + 96 + 64 KB at 192/128. Narrow heads have three unless tiles are
+//          tall. Results leave straight from registers, so the next item's loads overlap them. FP8 has the transposed V
+//          and spilled sums too.
 #pragma once
 
 #include "kernels/attention/query_rows.cuh"
@@ -13,16 +14,21 @@
 
 namespace torchweld::attention {
 
-template <class T, int kKeyDim, int kValueDim, bool kGeneral>
+template <class T, int kKeyDim, int kValueDim, bool kGeneral, bool kTall>
 class Forward {
  public:
   static constexpr int kNumbers = kNumbersInElement<T>;
   static constexpr bool kFloat8 = kNumbers == 2;
-  static constexpr int kKeys = kKeyDim == 256 && !kFloat8 ? 80 : 128;
-  static constexpr int kProducerRegisters = kFloat8 ? 24 : 40;
+  static constexpr int kRows = kTall ? kTallForwardRows : kForwardRows;
+  static constexpr int kKeys = kTall && kValueDim > 64 ? 96 : kKeyDim == 256 && !kFloat8 ? 80 : 128;
+  static constexpr int kConsumers = kRows / kWarpgroupRows, kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kTall ? 32 : kFloat8 ? 24 : 40;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
   static constexpr int kKeySlab = 64 / kNumbers, kValueSlab = kValueDim / kNumbers < 64 ? 32 : 64;
-  static constexpr int kStages = !kFloat8 && kKeyDim <= 96 ? 3 : 2;
+  static constexpr int kStages = !kFloat8 && !kTall && kKeyDim <= 96 ? 3 : 2;
   static constexpr bool kTakesTurns = !kFloat8 || kGeneral || kKeyDim > 128;
+  using Spilled = SpilledSums<kValueDim, kConsumers * kWarpgroupThreads>;
 
   struct Item {
     Work work;
@@ -30,11 +36,11 @@ class Forward {
   };
 
   struct Shared {
-    Tile<kForwardRows, kKeyDim / kNumbers, kKeySlab> q;
+    Tile<kRows, kKeyDim / kNumbers, kKeySlab> q;
     Tile<kKeys, kKeyDim / kNumbers, kKeySlab> k[kStages];
     Tile<kKeys, kValueDim / kNumbers, kValueSlab> v[kStages];
     std::conditional_t<kFloat8, Tile<kValueDim, kKeys / 2>, char> transposed_v[kStages];
-    std::conditional_t<kFloat8, typename SpilledSums<kValueDim>::Shared, char> spilled_sums;
+    std::conditional_t<kFloat8, typename Spilled::Shared, char> spilled_sums;
     Ring<1> q_ring;
     Ring<kStages> k_ring, v_ring, transposed_ring;
     WorkQueue<Item> queue;
@@ -71,8 +77,8 @@ class Forward {
         shared_.queue.template follow<true>([&](const Item& item) { load(maps, item); });
       }
     } else {
-      grow_registers<(504 - kProducerRegisters) / kConsumers>();
-      if (warpgroup_ == 1) pass_turn();
+      grow_registers<kConsumerRegisters>();
+      if (warpgroup_ == kConsumers - 1) pass_turn();
       shared_.queue.follow([&](const Item& item) { compute(item); });
     }
   }
@@ -94,7 +100,7 @@ class Forward {
       }
       if (step == 0) {
         const int box_rows = params_.plan.schedule.tiling.tile_tokens * params_.plan.bundle;
-        Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * sizeof(shared_.q) / kForwardRows);
+        Barrier& filled = shared_.q_ring.acquire(query_turn_++).expecting(box_rows * sizeof(shared_.q) / kRows);
         SplitView(maps.q, item.work.sequence.queries())
             .load<kNumbers>(params_.sizes, shared_.q, item.extent.first_query, head, head, filled);
       } else {
@@ -117,13 +123,13 @@ class Forward {
     }
   }
 
-  // The warpgroups take turns at issuing products, which keeps one's softmax under the other's products. The
+  // The warpgroups take turns at issuing products, which keeps one's softmax under the others' products. The
   // shortest products need no such order.
   __device__ __forceinline__ void await_turn() const {
-    if constexpr (kTakesTurns) sync_warpgroups(1 + warpgroup_, kConsumers);
+    if constexpr (kTakesTurns) sync_warpgroups(1 + warpgroup_, 2);
   }
   __device__ __forceinline__ void pass_turn() const {
-    if constexpr (kTakesTurns) signal_warpgroups(2 - warpgroup_, kConsumers);
+    if constexpr (kTakesTurns) signal_warpgroups(warpgroup_ == kConsumers - 1 ? 1 : 2 + warpgroup_, 2);
   }
 
   __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) const {
@@ -149,7 +155,7 @@ class Forward {
 
   __device__ __forceinline__ auto make_spilled_sums() const {
     if constexpr (kFloat8) {
-      return SpilledSums<kValueDim>(shared_.spilled_sums);
+      return Spilled(shared_.spilled_sums);
     } else {
       return nullptr;
     }
@@ -227,7 +233,7 @@ class Forward {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     forward_sm90(const __grid_constant__ ForwardParams params, const __grid_constant__ Maps maps) {
   Kernel(params).run(maps);
 }
@@ -238,21 +244,30 @@ cudaError_t launch_forward_variant(const ForwardParams& params, cudaStream_t str
   const Box query_box{params.plan.schedule.tiling.tile_tokens, Kernel::kKeySlab, params.plan.bundle};
   TORCHWELD_TRY(make_maps(maps, params, query_box, {Kernel::kKeys, Kernel::kKeySlab},
                           {Kernel::kKeys, Kernel::kValueSlab}, Kernel::kNumbers));
-  return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, kThreads, sizeof(typename Kernel::Shared)}, stream,
-                params, maps);
+  return launch(forward_sm90<Kernel>, {params.plan.schedule.blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)},
+                stream, params, maps);
+}
+
+template <class T, int kKeyDim, int kValueDim, bool kGeneral>
+cudaError_t launch_forward_of_height(const ForwardParams& params, cudaStream_t stream) {
+  if constexpr (has_tall_tiles(kKeyDim, kValueDim, kNumbersInElement<T> == 2, kGeneral)) {
+    if (params.plan.is_tall())
+      return launch_forward_variant<Forward<T, kKeyDim, kValueDim, false, true>>(params, stream);
+  }
+  return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral, false>>(params, stream);
 }
 
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_forward_kernel(const ForwardParams& params, cudaStream_t stream) {
   return with_variant_of_size<kKeyDim>(params, [&]<class T, bool kGeneral>() {
-    return launch_forward_variant<Forward<T, kKeyDim, kValueDim, kGeneral>>(params, stream);
+    return launch_forward_of_height<T, kKeyDim, kValueDim, kGeneral>(params, stream);
   });
 }
 
 template <int kKeyDim, int kValueDim>
 cudaError_t launch_float8_kernel(const ForwardParams& params, cudaStream_t stream) {
-  return params.is_general() ? launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, true>>(params, stream)
-                             : launch_forward_variant<Forward<Float8Pair, kKeyDim, kValueDim, false>>(params, stream);
+  return params.is_general() ? launch_forward_of_height<Float8Pair, kKeyDim, kValueDim, true>(params, stream)
+                             : launch_forward_of_height<Float8Pair, kKeyDim, kValueDim, false>(params, stream);
 }
 
 }  // namespace torchweld::attention
