@@ -1,4 +1,7 @@
 // embedding from PyTorch's operators. Backward widens a block of columns at a time.
+#include <algorithm>
+#include <span>
+
 #include "ops/common/blocks.h"
 #include "ops/embedding/shapes.h"
 
@@ -6,8 +9,12 @@ namespace torchweld::embedding {
 namespace {
 
 Tensor checked_ids(const Tensor& input, int64_t rows) {
-  const Tensor ids = input.reshape({input.numel()}).to(at::kLong),
-               inside = ids.clamp(0, std::max<int64_t>(rows - 1, 0));
+  const Tensor ids = input.reshape({input.numel()}).to(at::kLong);
+  if (ids.is_cpu() && ids.is_contiguous()) {  // the operators below would be a tenth of a small step
+    const std::span values(ids.const_data_ptr<int64_t>(), ids.numel());
+    if (std::ranges::all_of(values, [&](int64_t id) { return id >= 0 && id < rows; })) return ids;
+  }
+  const Tensor inside = ids.clamp(0, std::max<int64_t>(rows - 1, 0));
   require_all((ids >= 0).logical_and_(ids < rows),
               c10::str("embedding: each id in input must be a row of weight, in [0, ", rows, ")"));
   return inside;
