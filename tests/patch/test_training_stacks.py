@@ -1,6 +1,7 @@
 """A patched model under the libraries that people train with."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -111,7 +112,9 @@ def _check_on_rank(rank, store):
     output.loss.backward()
     for ours, theirs in zip(sharded.parameters(), stock.parameters(), strict=True):
         assert_close(ours.grad.full_tensor(), theirs.grad, 1e-3)
-    dist.destroy_process_group()
+    dist.barrier()
+    # gloo's threads outlive `destroy_process_group` here, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)
 
 
 def test_ddp_and_fsdp_equal_one_process(tmp_path):
