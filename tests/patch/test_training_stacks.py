@@ -1,7 +1,6 @@
 """A patched model under the libraries that people train with."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ from tests.support.models import (
     token_ids,
     transformers,
 )
+from tests.support.ranks import Ranks
 
 each_kind_of_mixer = pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_next"])
 
@@ -94,8 +94,8 @@ def test_trainer_with_gradient_accumulation(tmp_path):
     assert_close(patched.lm_head.weight, stock.lm_head.weight)
 
 
-def _check_on_rank(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def _check_on_rank(group):
+    rank = dist.get_rank(group)
     (stock, replicated), ids = stock_and_patched("qwen3_next"), token_ids(2, 2, 20)
     sharded = copy.deepcopy(replicated)
     stock(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
@@ -112,10 +112,9 @@ def _check_on_rank(rank, store):
     output.loss.backward()
     for ours, theirs in zip(sharded.parameters(), stock.parameters(), strict=True):
         assert_close(ours.grad.full_tensor(), theirs.grad, 1e-3)
-    dist.barrier()
-    # gloo's threads outlive `destroy_process_group` here, and one that frees a tensor while Python shuts down aborts.
-    os._exit(0)
 
 
-def test_ddp_and_fsdp_equal_one_process(tmp_path):
-    torch.multiprocessing.spawn(_check_on_rank, (tmp_path / "store",), nprocs=2)
+def test_ddp_and_fsdp_equal_one_process(request):
+    pair = Ranks(2)  # of its own, since the mesh spans all ranks
+    request.addfinalizer(pair.stop)
+    pair.run(2, _check_on_rank)
