@@ -1,5 +1,4 @@
 // Attention's masks, schedules and tile ranges, by enumeration.
-#include <array>
 #include <random>
 #include <set>
 #include <tuple>
@@ -170,7 +169,7 @@ void check_random_call(std::mt19937& random) {
   const int key_heads = 1 + below(5);
   const Sizes sizes{key_heads * (1 + below(6)), key_heads, 64, 64, 64};
   static std::vector<char> memory(1 << 28);
-  check_forward(geometry, sizes, std::array{32, 64, 80, 128}[below(4)], Arena(memory.data()));
+  for (const int tile_keys : {32, 64, 80, 128}) check_forward(geometry, sizes, tile_keys, Arena(memory.data()));
   check_backward(geometry, sizes, Arena(memory.data()));
 }
 
@@ -181,8 +180,10 @@ void check_tall_tiles() {
         .batch = 2, .q_tokens = tokens, .k_tokens = tokens, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
   };
   for (const int tokens : {1023, 1024, 1152, 1153, 1248, 1249}) {
-    const ForwardPlan plan = check_forward(causal(tokens), {4, 2, 64, 64, 64}, 128, Arena(memory.data()));
-    check(plan.is_tall() == (tokens >= 1024), "narrow heads have tall tiles from 1024 tokens");
+    for (const int tile_keys : {96, 128}) {
+      const ForwardPlan plan = check_forward(causal(tokens), {4, 2, 64, 64, 64}, tile_keys, Arena(memory.data()));
+      check(plan.is_tall() == (tokens >= 1024), "narrow heads have tall tiles from 1024 tokens");
+    }
   }
   Arena arena;
   const auto is_tall = [&](int heads) {
