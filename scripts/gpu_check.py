@@ -22,6 +22,7 @@ from scripts.source_digest import source_digests
 
 RECORD = Path(__file__).resolve().parents[1] / "tests/gpu-record.json"
 SANITIZERS_AT_ONCE = 10
+DRAWS = 2000
 NO_TESTS = 5  # pytest's exit status when it has selected none
 
 
@@ -42,7 +43,8 @@ BUILT_FOR_80 = Stage("tests of a build for 8.0", QUICK.marks)
 HUGE = Stage("huge", "gpu and full and xdist_group")
 FULL = [
     QUICK,
-    Stage("full", "gpu and full and not xdist_group"),
+    Stage("full", "gpu and full and not xdist_group and not draws"),
+    Stage(f"{DRAWS} draws", "gpu and draws"),
     # cuBLAS's Hopper kernels fault under racecheck, even in a bare `torch.addmm`.
     Stage("racecheck", "gpu and sanitize", "racecheck", not_for=("linear_loss",), shards=5),
     *(Stage(tool, "gpu and sanitize", tool, shards=2) for tool in ("memcheck", "synccheck")),
@@ -55,7 +57,7 @@ FULL = [
 def run_stage(stage: Stage, ops: list[str]) -> dict[str, dict[str, int]]:
     """The counts of each op."""
     command = [sys.executable, "-m", "pytest", "--quiet", "-rfE", "--tb=short", "--full", "-m", stage.marks]
-    command += [f"--op={op}" for op in ops]
+    command += [f"--draws={DRAWS}", *(f"--op={op}" for op in ops)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     if stage.sanitizer:
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -64,7 +66,7 @@ def run_stage(stage: Stage, ops: list[str]) -> dict[str, dict[str, int]]:
         sanitizer = ["compute-sanitizer", "--tool", stage.sanitizer, "--error-exitcode", "1", "--print-limit", "10"]
         command = [*sanitizer, *only_ours, *command, "tests/contract", "tests/ops"]
     elif stage != HUGE:
-        command += ["--numprocesses", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
+        command += ["--numprocesses", "auto", "--maxprocesses", "14", "--dist", "loadgroup"]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         result = subprocess.run([*command, f"--junitxml={report}"], env=environment, capture_output=True, text=True)
@@ -143,7 +145,7 @@ def main() -> None:
     digests = source_digests()
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"any of {', '.join(digests)}; all by default")
-    parser.add_argument("--full", action="store_true", help="add huge tensors, long repeats and compute-sanitizer")
+    parser.add_argument("--full", action="store_true", help="add huge tensors, random draws and compute-sanitizer")
     parser.add_argument("--status", action="store_true", help="only compare the record with the sources")
     options = parser.parse_args()
     if unknown := set(options.ops) - set(digests):

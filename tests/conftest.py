@@ -17,16 +17,23 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "further_seed" in metafunc.fixturenames:
-        metafunc.parametrize("further_seed", range(10, metafunc.config.getoption("draws")))
+    """A test takes many seeds, because collecting a test for each would take longer than running them."""
+    if "further_seeds" in metafunc.fixturenames:
+        seeds = range(10, metafunc.config.getoption("draws"))
+        batches = [seeds[first : first + 50] for first in range(0, len(seeds), 50)]
+        metafunc.parametrize("further_seeds", batches, ids=lambda batch: f"{batch[0]}-{batch[-1]}")
 
 
 def _parameter(item, name):
     return getattr(item, "callspec", None) and item.callspec.params.get(name)
 
 
+def _spec_of(item):
+    return _parameter(item, "spec") or getattr(item.module, "SPEC", None)
+
+
 def _sources_of(item):
-    spec = _parameter(item, "spec") or getattr(item.module, "SPEC", None)
+    spec = _spec_of(item)
     return spec and spec.sources
 
 
@@ -35,13 +42,8 @@ def _reason_to_skip(item, config):
         if not torch.cuda.is_available():
             return "needs a GPU"
         target = _parameter(item, "target")
-        if target and target.backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-            return "needs a Hopper GPU"
-        if target and target.backend == "sm90" and 90 not in torchweld._library.build_info["archs"]:
-            return "needs a build for capability 9.0"
-        is_grouped_gemm = target and target.backend == "vendor" and _sources_of(item) == "moe"
-        if is_grouped_gemm and torch.cuda.get_device_capability()[0] not in (9, 10):
-            return "needs PyTorch's grouped GEMM, of capability 9 or 10"
+        if obstacle := target and target.obstacle(_spec_of(item)):
+            return obstacle
     for switch in ("full", "install"):
         if item.get_closest_marker(switch) and not config.getoption(switch):
             return f"runs with --{switch}"

@@ -53,28 +53,6 @@ def test_terms_add_up_to_their_gradient(spec):
         torch.testing.assert_close(total, truth[name])
 
 
-def check_draw(spec, target, seed):
-    make = target.maker(seed=seed)
-    while not spec.is_taken(target, arguments := spec.draw(make)):
-        pass
-    for name in tensor_names(arguments):
-        if make.random.random() < 0.3:
-            arguments[name] = make.random.choice(list(LAYOUTS.values())[:-1])(arguments[name])
-    check(spec, target, arguments)
-
-
-@each_op_and_target(every_dtype=True)
-@pytest.mark.parametrize("seed", range(10))
-def test_random_call(spec, target, seed):
-    check_draw(spec, target, seed)
-
-
-@pytest.mark.full
-@each_op_and_target(choose=main_targets)
-def test_more_random_calls(spec, target, further_seed):
-    check_draw(spec, target, further_seed)
-
-
 @each_op_and_target()
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(spec, target, layout):

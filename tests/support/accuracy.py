@@ -12,7 +12,7 @@ from functools import cache, partial
 
 import torch
 
-from tests.support.running import evaluate, in_float64
+from tests.support.running import evaluate, in_float64, map_tensors
 
 # Limits of rule 2 in bfloat16, float16 and float32.
 POINTWISE = (0.004, 0.0005, 1e-5)
@@ -20,6 +20,8 @@ MATRIX_OUTPUT = (0.005, 0.001, 1e-5)
 MATRIX_GRADIENT = (0.008, 0.002, 2e-5)
 GATE_GRADIENT = (0.02, 0.005, 2e-4)
 LOGARITHM = (0.001, 0.0002, 1e-5)
+
+MOST_ELEMENTS_ON_THE_CPU = 2**21
 
 
 def rms(tensor):
@@ -71,47 +73,51 @@ def assert_accurate(name, actual, truth, eager, dtype, limits, term_norm=lambda:
     )
 
 
+class Oracle:
+    """The reference's results for one call, in float64 and in the call's own dtype."""
+
+    def __init__(self, spec, arguments, actual, how):
+        # The many small launches of a reference are slow on a GPU that many test processes share.
+        tensors = [x for x in (*arguments.values(), *actual.values()) if torch.is_tensor(x)]
+        is_small = sum(x.numel() for x in tensors) <= MOST_ELEMENTS_ON_THE_CPU
+        self.place = partial(map_tensors, torch.Tensor.cpu) if is_small else dict
+        self.spec, self.upstream, arguments = spec, self.place(actual.upstream), self.place(arguments)
+        self.widened, self.term_norm = in_float64(arguments), cache(self._term_norm)
+        how = {**how, "upstream": self.upstream, "arrange_upstream": None}
+        self.truth, self.eager = (evaluate(spec, spec.reference, given, **how) for given in (self.widened, arguments))
+
+    def _term_norm(self, name, is_vendor_float32):
+        terms_of = {**self.spec.terms, **(self.spec.vendor_terms if is_vendor_float32 else {})}
+        if name not in terms_of:
+            return 0.0
+        unused = {result: torch.zeros_like(self.truth[result]) for result in self.spec.result_names(self.widened)}
+        terms = terms_of[name](self.widened, unused | in_float64(self.upstream))
+        return terms.reshape(self.truth[name].numel(), -1).norm(dim=1).max().item()
+
+    def objections(self, target, actual):
+        """Gives a line for each tensor that breaks the rule."""
+        assert actual.keys() == self.truth.keys()
+        # Only matrix products round their terms to 16 bits. The other ops form them in float32.
+        roundings = 3 if self.spec.is_matrix_op or target.dtype == torch.float32 else 1
+        is_vendor_float32 = (target.backend, target.dtype) == ("vendor", torch.float32)
+        for name, tensor in self.place(actual).items():
+            truth, eager = self.truth[name], self.eager[name]
+            assert tensor.dtype == eager.dtype, f"{name} is {tensor.dtype}, not {eager.dtype}"
+            if not tensor.is_floating_point():  # indices, which may come in any order along the last axis
+                if not torch.equal(tensor.sort().values, truth.sort().values):
+                    yield f"{name} differ"
+                continue
+            limits, term_norm = self.spec.limits[name], partial(self.term_norm, name, is_vendor_float32)
+            try:
+                assert_accurate(name, tensor, truth, eager, target.dtype, limits, term_norm, roundings)
+            except AssertionError as failure:
+                yield str(failure).splitlines()[0]
+
+
 def check(spec, target, arguments, *, reference_options=None, **how):
     """Holds a call's results and gradients to the rule, and returns them by name. `how` goes to `evaluate`."""
     spec.skip_unless_taken(target, arguments)
     actual = evaluate(spec, spec.function, arguments | {"backend": target.backend}, **how)
-    arguments = arguments | (reference_options or {})
-    how = {**how, "upstream": actual.upstream, "arrange_upstream": None}
-    widened = in_float64(arguments)
-    truth, eager = (evaluate(spec, spec.reference, given, **how) for given in (widened, arguments))
-    assert actual.keys() == truth.keys()
-
-    is_vendor_float32 = (target.backend, target.dtype) == ("vendor", torch.float32)
-    terms_of = {**spec.terms, **(spec.vendor_terms if is_vendor_float32 else {})}
-
-    @cache
-    def term_norm(name):
-        if name not in terms_of:
-            return 0.0
-        unused = {result: torch.zeros_like(truth[result]) for result in spec.result_names(arguments)}
-        terms = terms_of[name](widened, unused | in_float64(actual.upstream))
-        return terms.reshape(truth[name].numel(), -1).norm(dim=1).max().item()
-
-    # Only matrix products round their terms to 16 bits. The other ops form them in float32.
-    term_roundings = 3 if spec.is_matrix_op or target.dtype == torch.float32 else 1
-    failures = []
-    for name, tensor in actual.items():
-        assert tensor.dtype == eager[name].dtype, f"{name} is {tensor.dtype}, not {eager[name].dtype}"
-        if not tensor.is_floating_point():  # indices, which may come in any order along the last axis
-            assert torch.equal(tensor.sort().values, truth[name].sort().values), f"{name} differ"
-            continue
-        try:
-            assert_accurate(
-                name,
-                tensor,
-                truth[name],
-                eager[name],
-                target.dtype,
-                spec.limits[name],
-                partial(term_norm, name),
-                term_roundings,
-            )
-        except AssertionError as failure:
-            failures.append(str(failure).splitlines()[0])
-    assert not failures, "; ".join(failures)
+    objections = list(Oracle(spec, arguments | (reference_options or {}), actual, how).objections(target, actual))
+    assert not objections, "; ".join(objections)
     return actual

@@ -119,6 +119,19 @@ class Target:
     def maker(self, **options):
         return Maker(self.device, self.dtype, **options)
 
+    def obstacle(self, spec):
+        """Why this machine's GPU or this build cannot run the target, if it cannot."""
+        if self.device != "cuda":
+            return None
+        capability = torch.cuda.get_device_capability()
+        if self.backend == "sm90" and capability != (9, 0):
+            return "needs a Hopper GPU"
+        if self.backend == "sm90" and 90 not in torchweld._library.build_info["archs"]:
+            return "needs a build for capability 9.0"
+        if self.backend == "vendor" and spec and spec.sources == "moe" and capability[0] not in (9, 10):
+            return "needs PyTorch's grouped GEMM, of capability 9 or 10"
+        return None
+
     def __str__(self):
         return f"{self.device}-{self.backend}-{str(self.dtype).removeprefix('torch.')}"
 
