@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.cases import GROUPS, parse_with_groups
 from benchmarks.harness import measure_ceilings, run_case
+from benchmarks.peers import versions_of
 from benchmarks.report import RESULTS
 
 
@@ -35,7 +36,7 @@ def main() -> None:
             for row in run_case(case, ceilings, lambda name: name not in options.skip):
                 print(group, *row.values(), sep=" | ", flush=True)
                 rows.append(row)
-        results[group] = machine | {"rows": rows}
+        results[group] = machine | {"versions": versions_of(row["contender"] for row in rows), "rows": rows}
         options.output.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -11,8 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torchweld
+from benchmarks import peers
 from benchmarks.harness import Case, Function, compiled, randoms
-from benchmarks.inference import ATTENTION_SHAPES, first_head_group, flash_attention_3
+from benchmarks.inference import ATTENTION_SHAPES, first_head_group
 from torchweld import reference
 
 
@@ -62,8 +63,9 @@ def attention() -> Iterator[Case]:
                 "torchweld, sm80": partial(torchweld.attention, causal=True, backend="sm80"),
                 "cuDNN": partial(_pinned_sdpa, SDPBackend.CUDNN_ATTENTION),
                 "FlashAttention-2": partial(_pinned_sdpa, SDPBackend.FLASH_ATTENTION),
-                "FlashAttention-3": flash_attention_3,
-                "FlashAttention-3, deterministic": partial(flash_attention_3, deterministic=True),
+                "FlashAttention-3": peers.flash_attention_3,
+                "FlashAttention-3, deterministic": partial(peers.flash_attention_3, deterministic=True),
+                "FlashAttention-4": peers.flash_attention_4,
             },
             oracle=partial(reference.attention, causal=True),
             flops=attention_flops(pairs, key_dim, value_dim),

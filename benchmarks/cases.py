@@ -1,7 +1,6 @@
 """The shapes that are timed, and how each peer is called."""
 
 import argparse
-import importlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchweld
-from benchmarks import row_cases
+from benchmarks import peers, row_cases
 from benchmarks.attention import attention, attention_mask, attention_other_sizes, neighborhood_attention
-from benchmarks.harness import Case, allow_fla_backward, compiled, random
+from benchmarks.harness import Case, compiled, random
 from benchmarks.inference import attention_fp8, delta_rule_token, first_head_group, mla_decode
 from benchmarks.linear_loss import linear_cross_entropy, linear_jsd, linear_logprobs
 from benchmarks.moe import moe
@@ -28,14 +27,10 @@ def _delta_inputs(
     return q, k, random(batch, length, heads, 128), g, random(batch, length, heads).uniform_()
 
 
-def _fla(*inputs: Tensor) -> Tensor:
-    allow_fla_backward()
-    return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*inputs)[0]
-
-
 def gated_delta_rule() -> Iterator[Case]:
     for batch, length, key_heads, heads, slowness in [
         (1, 8192, 16, 32, 16),
+        (1, 32768, 16, 32, 16),
         (8, 4096, 16, 32, 16),
         (1, 32768, 2, 8, 2**16),
     ]:
@@ -46,16 +41,13 @@ def gated_delta_rule() -> Iterator[Case]:
             contenders={
                 "torchweld": lambda *inputs: torchweld.gated_delta_rule(*inputs)[0],
                 "torchweld, sm80": lambda *inputs: torchweld.gated_delta_rule(*inputs, backend="sm80")[0],
-                "fla": _fla,
+                "fla": peers.fla_delta_rule,
+                "FlashQLA": peers.flash_qla,
             },
             oracle=lambda *inputs: reference.chunked_gated_delta_rule(*inputs)[0],
             bytes=(head_bytes * (2 * key_heads + 2 * heads), head_bytes * (6 * key_heads + 5 * heads)),
             shrink=partial(first_head_group, key_heads),
         )
-
-
-def _fla_kda(*inputs: Tensor) -> Tensor:
-    return importlib.import_module("fla.ops.kda").chunk_kda(*inputs, disable_recompute=True)[0]
 
 
 def kimi_delta_attention() -> Iterator[Case]:
@@ -64,7 +56,12 @@ def kimi_delta_attention() -> Iterator[Case]:
         yield Case(
             name=f"1x{length}, {heads} heads",
             make_inputs=partial(_delta_inputs, 1, length, heads, heads, 16, 128),
-            contenders={"torchweld": lambda *inputs: torchweld.gated_delta_rule(*inputs)[0], "fla": _fla_kda},
+            contenders={
+                "torchweld": lambda *inputs: torchweld.gated_delta_rule(*inputs)[0],
+                "fla": peers.fla_kda,
+                "fla, bounded gates": partial(peers.fla_kda, safe_gate=True),
+                "cuDNN frontend, bounded gates": peers.cudnn_kda,
+            },
             oracle=lambda *inputs: reference.chunked_gated_delta_rule(*inputs)[0],
             bytes=(6 * tensor_bytes, 17 * tensor_bytes),
             shrink=partial(first_head_group, heads),
@@ -73,10 +70,6 @@ def kimi_delta_attention() -> Iterator[Case]:
 
 def _eager_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), target)
-
-
-def _liger_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    return importlib.import_module("liger_kernel.ops").LigerCrossEntropyFunction.apply(logits, target, None)[0]
 
 
 def _loss_inputs(tokens: int, classes: int) -> tuple[Tensor, ...]:
@@ -92,7 +85,8 @@ def cross_entropy() -> Iterator[Case]:
                 "torchweld": torchweld.cross_entropy,
                 "eager": _eager_cross_entropy,
                 "torch.compile": compiled(_eager_cross_entropy),
-                "Liger (in place)": _liger_cross_entropy,
+                "Liger, in place": peers.liger("LigerCrossEntropyFunction", None),
+                "quack": peers.quack_cross_entropy,
             },
             oracle=_eager_cross_entropy,
             bytes=(tokens * classes * 2, tokens * classes * 6),

@@ -1,6 +1,5 @@
 """Checks and times the contenders of one case."""
 
-import importlib
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -48,11 +47,6 @@ def randoms(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> tu
 def compiled(function: Function) -> Function:
     torch._dynamo.config.recompile_limit = 64
     return torch.compile(function, dynamic=False)
-
-
-def allow_fla_backward() -> None:
-    """fla refuses it under the Triton of torch 2.11, where it can be wrong on Hopper. Its time still counts."""
-    vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
 
 
 def clock_once(function: Callable[[], object], head_start: int = 4_000_000) -> float:

@@ -2,14 +2,14 @@
 
 import importlib
 from collections.abc import Iterator
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import torchweld
+from benchmarks import peers
 from benchmarks.harness import Case, random
 from torchweld import reference
 
@@ -29,11 +29,6 @@ def first_head_group(key_heads: int, tensor: Tensor) -> Tensor:
     return tensor[:1, :, : tensor.shape[2] // key_heads]
 
 
-def flash_attention_3(q: Tensor, k: Tensor, v: Tensor, deterministic: bool = False) -> Tensor:
-    interface = importlib.import_module("flash_attn_interface")
-    return interface.flash_attn_func(q, k, v, causal=True, deterministic=deterministic)
-
-
 def _in_both_dtypes(*shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
     narrow = [random(*shape).to(torch.float8_e4m3fn) for shape in shapes]
     return *narrow, *(tensor.bfloat16() for tensor in narrow)
@@ -49,7 +44,7 @@ def attention_fp8() -> Iterator[Case]:
             contenders={
                 "torchweld": lambda *inputs: torchweld.attention(*inputs[:3], causal=True),
                 "torchweld, bfloat16": lambda *inputs: torchweld.attention(*inputs[3:], causal=True),
-                "FlashAttention-3": lambda *inputs: flash_attention_3(*inputs[:3]),
+                "FlashAttention-3": lambda *inputs: peers.flash_attention_3(*inputs[:3]),
             },
             oracle=lambda *inputs: reference.attention(*inputs[:3], causal=True),
             flops=(flops, flops),
@@ -63,17 +58,6 @@ def _paged(batch: int, queries: int, length: int, heads: int, page_size: int) ->
     pages = batch * length // page_size
     table = torch.randperm(pages, device="cuda").int().view(batch, -1)
     return random(batch, queries, heads, 576), random(pages, page_size, 576), table, table.new_full((batch,), length)
-
-
-@cache
-def _flash_mla_plan(*_shapes: torch.Size) -> Any:
-    """A model makes it once for all its layers, so it is not timed."""
-    return importlib.import_module("flash_mla").get_mla_metadata()[0]
-
-
-def _flash_mla(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
-    peer, plan = importlib.import_module("flash_mla"), _flash_mla_plan(q.shape, table.shape)
-    return peer.flash_mla_with_kvcache(q, pages[:, :, None], table, lengths, 512, plan, causal=True)[0]
 
 
 def mla_decode() -> Iterator[Case]:
@@ -93,7 +77,7 @@ def mla_decode() -> Iterator[Case]:
             contenders={
                 "torchweld": partial(torchweld.mla_decode, scale=DECODE_SCALE),
                 "torchweld, sm80": partial(torchweld.mla_decode, scale=DECODE_SCALE, backend="sm80"),
-                **({"FlashMLA": _flash_mla} if page_size == 64 else {}),
+                **({"FlashMLA": peers.flash_mla} if page_size == 64 else {}),
             },
             oracle=partial(reference.mla_decode, scale=DECODE_SCALE),
             flops=(flops, flops),

@@ -1,6 +1,5 @@
 """The cases of the linear losses."""
 
-import importlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import torchweld
+from benchmarks import peers
 from benchmarks.harness import Case, Function, compiled, random
 from torchweld import reference
 
@@ -32,14 +32,6 @@ def _eager_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tens
 
 def _eager_logprobs(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return -F.cross_entropy((hidden @ weight.T).float(), target, reduction="none")
-
-
-def _liger_cross_entropy(*inputs: Tensor) -> Tensor:
-    return importlib.import_module("liger_kernel.ops").LigerFusedLinearCrossEntropyFunction.apply(*inputs)[0]
-
-
-def _liger_jsd(*inputs: Tensor) -> Tensor:
-    return importlib.import_module("liger_kernel.ops").LigerFusedLinearJSDFunction.apply(*inputs)
 
 
 def _chunked_jsd(hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor) -> Tensor:
@@ -65,13 +57,15 @@ def _budgeted(ours: Function) -> dict[str, Function]:
 
 
 def linear_cross_entropy() -> Iterator[Case]:
-    """Names are tokens x features x classes. Liger is slow, and runs on the first shape only."""
+    """Names are tokens x features x classes."""
     ours = torchweld.linear_cross_entropy
     for shape in SHAPES:
-        peers: dict[str, Function] = {"torch.compile": compiled(_eager_cross_entropy)}
-        if shape == SHAPES[0]:
-            peers["Liger"] = _liger_cross_entropy
-        yield _case(shape, _eager_cross_entropy, _budgeted(ours) | peers)
+        others: dict[str, Function] = {
+            "torch.compile": compiled(_eager_cross_entropy),
+            "Liger": peers.liger("LigerFusedLinearCrossEntropyFunction"),
+            "quack": peers.quack_linear_cross_entropy,
+        }
+        yield _case(shape, _eager_cross_entropy, _budgeted(ours) | others)
     for classes in (50257, 50304):
         yield _case((16384, 2048, classes), _eager_cross_entropy, {"torchweld": ours})
     skipping: dict[str, Function] = {"torchweld": ours, "torchweld, skip_ignored": partial(ours, skip_ignored=True)}
@@ -104,7 +98,7 @@ def linear_jsd() -> Iterator[Case]:
         contenders={
             "torchweld": taught(torchweld.linear_jsd),
             "torchweld, 640 MiB": taught(partial(torchweld.linear_jsd, memory_budget=640 << 20)),
-            "Liger": taught(_liger_jsd),
+            "Liger": taught(peers.liger("LigerFusedLinearJSDFunction")),
         },
         oracle=taught(_chunked_jsd),
         flops=(

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 import torchweld
-from benchmarks.harness import allow_fla_backward, clock, random
+from benchmarks.harness import clock, random
+from benchmarks.peers import allow_fla_backward
 
 Workload = tuple[Any, Callable[[], Tensor]]
 """A model or a trainer, and what computes its loss."""
@@ -100,6 +101,9 @@ _THREE_WINDOWS = ["sliding_attention"] * 3 + ["full_attention"]
 MODELS: dict[str, Callable[[], Workload]] = {
     "llama-3-8b": partial(_language_model, "llama", vocab_size=128256, intermediate_size=14336, num_key_value_heads=8),
     "qwen3-8b": partial(_language_model, "qwen3", (2, 4096), **_QWEN3_8B),
+    "qwen3-1.7b-all-28-layers": partial(
+        _language_model, "qwen3", (2, 4096), num_hidden_layers=28, **_widths(151936, 2048, 6144, 16, 8, 128)
+    ),
     "llama-3-8b-lora": partial(
         _language_model, "llama", (2, 4096), has_lora=True, **_widths(128256, 4096, 14336, 32, 8, 128)
     ),
@@ -168,6 +172,12 @@ def _channels_last(model: Any, then: Callable[[Any], object]) -> None:
     then(model.to(memory_format=torch.channels_last))
 
 
+def _compile_each_layer(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__.endswith(("DecoderLayer", "ResnetBlock2D")):
+            module.compile()
+
+
 CONTENDERS: dict[str, Callable[[Any], object]] = {
     "torchweld": torchweld.patch,
     "torchweld, channels last": partial(_channels_last, then=torchweld.patch),
@@ -177,6 +187,7 @@ CONTENDERS: dict[str, Callable[[Any], object]] = {
     "stock, channels last": partial(_channels_last, then=lambda model: None),
     "fla": lambda model: allow_fla_backward(),
     "torch.compile": torch.nn.Module.compile,
+    "torch.compile, each layer": _compile_each_layer,
     "Liger": partial(_apply_liger, fuses_head=True),
     "Liger, logits kept": partial(_apply_liger, fuses_head=False),
 }

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchweld
+from benchmarks import peers
 from benchmarks.harness import Case, Function, random
 from benchmarks.row_cases import GATINGS
 from torchweld import reference
@@ -68,6 +69,7 @@ def moe() -> Iterator[Case]:
         "torchweld": torchweld.moe,
         "torchweld, sm80": partial(torchweld.moe, backend="sm80"),
         "torch._grouped_mm": _grouped_mm,
+        "SonicMoE": peers.sonic_moe,
     }
     for tokens, features, intermediate, experts, choices, skew in [
         (16384, 2048, 768, 128, 8, 0.0),

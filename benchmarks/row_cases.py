@@ -1,6 +1,5 @@
 """The cases of the ops that only stream rows: the norms, DyT, SwiGLU, rope and the short convolution."""
 
-import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchweld
+from benchmarks import peers
 from benchmarks.harness import Case, Function, compiled, random, randoms
 from torchweld import reference
 
@@ -26,7 +26,7 @@ def _case(
     shapes: Sequence[tuple[int, ...]],
     ours: Function,
     eager: Function,
-    peers: Mapping[str, Function] | None = None,
+    others: Mapping[str, Function] | None = None,
     passes: tuple[int, int] = (2, 5),
     note: str = "",
 ) -> Case:
@@ -35,16 +35,10 @@ def _case(
     return Case(
         name="x".join(map(str, shapes[0])) + (f", {note}" if note else ""),
         make_inputs=partial(randoms, *shapes),
-        contenders={"torchweld": ours, "eager": eager, "torch.compile": compiled(eager)} | dict(peers or {}),
+        contenders={"torchweld": ours, "eager": eager, "torch.compile": compiled(eager)} | dict(others or {}),
         oracle=eager,
         bytes=(passes[0] * tensor_bytes, passes[1] * tensor_bytes),
     )
-
-
-def _liger(name: str, *options: Any) -> dict[str, Function]:
-    return {
-        "Liger": lambda *inputs: getattr(importlib.import_module("liger_kernel.ops"), name).apply(*inputs, *options)
-    }
 
 
 def rms_norm() -> Iterator[Case]:
@@ -56,7 +50,11 @@ def rms_norm() -> Iterator[Case]:
         return out if gate is None else out * F.silu(gate)
 
     for shape in [*MATRICES, HEADS]:
-        yield _case([shape, shape[1:]], ours, eager, _liger("LigerRMSNormFunction", 1e-6, 0.0, "llama", False))
+        others: dict[str, Function] = {
+            "Liger": peers.liger("LigerRMSNormFunction", 1e-6, 0.0, "llama", False),
+            "quack": peers.quack_rms_norm,
+        }
+        yield _case([shape, shape[1:]], ours, eager, others)
     yield _case([HEADS, HEADS[1:], HEADS], ours, eager, passes=(3, 8), note="gated")
 
 
@@ -66,13 +64,18 @@ def layer_norm() -> Iterator[Case]:
             [shape, shape[1:], shape[1:]],
             lambda x, weight, bias: torchweld.layer_norm(x, weight.shape, weight, bias),
             lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
-            _liger("LigerLayerNormFunction", 1e-5),
+            {"Liger": peers.liger("LigerLayerNormFunction", 1e-5)},
         )
 
 
 def dyt() -> Iterator[Case]:
     for shape in MATRICES:
-        yield _case([shape, (1,), shape[1:], shape[1:]], torchweld.dyt, reference.dyt, _liger("LigerDyTFunction"))
+        yield _case(
+            [shape, (1,), shape[1:], shape[1:]],
+            torchweld.dyt,
+            reference.dyt,
+            {"Liger": peers.liger("LigerDyTFunction")},
+        )
 
 
 def swiglu() -> Iterator[Case]:
@@ -124,9 +127,7 @@ def embedding() -> Iterator[Case]:
             contenders={
                 "torchweld": torchweld.embedding,
                 "eager": F.embedding,
-                "Liger": lambda ids, weight: importlib.import_module(
-                    "liger_kernel.ops.experimental.embedding"
-                ).LigerEmbeddingFunction.apply(weight, ids),
+                "Liger": peers.liger_embedding,
             },
             oracle=F.embedding,
             bytes=(2 * 2 * tokens * width, 2 * (3 * tokens + rows) * width),
@@ -143,7 +144,7 @@ def attention_residual() -> Iterator[Case]:
             "torchweld": torchweld.attention_residual,
             "eager": reference.attention_residual,
             "torch.compile": compiled(reference.attention_residual),
-            **_liger("LigerAttnResFunction", 1e-6),
+            "Liger": peers.liger("LigerAttnResFunction", 1e-6),
         },
         oracle=reference.attention_residual,
         bytes=((layers + 1) * layer_bytes, (3 * layers + 2) * layer_bytes),

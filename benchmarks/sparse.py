@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import torchweld
+from benchmarks import peers
 from benchmarks.attention import attention_flops
 from benchmarks.harness import Case, random, randoms
 from torchweld import reference
@@ -28,7 +29,10 @@ def index_topk() -> Iterator[Case]:
         yield Case(
             name=f"1x{length}, {heads} heads of {head_dim}, top {TOPK}",
             make_inputs=partial(randoms, (1, length, heads, head_dim), (1, length, head_dim), (1, length, heads)),
-            contenders={"torchweld": partial(torchweld.index_topk, topk=TOPK)},
+            contenders={
+                "torchweld": partial(torchweld.index_topk, topk=TOPK),
+                "cuDNN frontend": partial(peers.cudnn_index_topk, topk=TOPK),
+            },
             oracle=lambda q, k, weights: _first_queries(reference.index_topk(q, k, weights, TOPK)),
             flops=(flops, flops),
             shrink=_first_queries,
@@ -66,7 +70,10 @@ def sparse_attention() -> Iterator[Case]:
         yield Case(
             name=f"1x{length}, heads {heads}/1, size 576/512, top {TOPK}",
             make_inputs=partial(_absorbed_inputs, length, heads),
-            contenders={"torchweld": partial(torchweld.sparse_attention, scale=SCALE, head_dim_v=512)},
+            contenders={
+                "torchweld": partial(torchweld.sparse_attention, scale=SCALE, head_dim_v=512),
+                "cuDNN frontend": partial(peers.cudnn_sparse_attention, scale=SCALE),
+            },
             oracle=_absorbed,
             flops=_flops(length, heads, 576, 512),
         )
