@@ -17,7 +17,9 @@ from torchweld._autograd import differentiates_once
 from torchweld._ops.linear_loss import linear_logprobs
 from torchweld._patch.batch.labels import with_labels
 from torchweld._patch.code import copy_function, home, parameters_of
+from torchweld._patch.deferred import CallVariable
 from torchweld._patch.guards import are_plain, beside, can_run, matmul_dtype
+from torchweld._patch.head.logits import UnlabelledTokens
 from torchweld._patch.probe import agrees, noise, probing
 from torchweld._patch.recompute import AsInForward
 from torchweld._patch.subclass import Finding, Rule, are_transforms_active, by_name, rule_of, trace_time_constant
@@ -30,6 +32,7 @@ _PARAMETERS = (
 )
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # in the order of the Function's results
 _entropy_has_gradient = AsInForward()
+_unlabelled = CallVariable()
 UNKNOWN_HEAD = "this trainer or release of TRL has an LM head that torchweld does not know"
 
 
@@ -139,6 +142,14 @@ def _has_link(model: nn.Module) -> bool:
     return next((home(link) for link in links_of(model) if home(link).startswith(("trl.", __name__))), "") == __name__
 
 
+def _skips_unlabelled(by_default: Any, device: torch.device) -> bool:
+    """TRL's way to leave tokens out makes the host wait for the GPU four times, which a few tokens do not repay."""
+    if torch.compiler.is_compiling() or (known := _unlabelled.get()) is None:
+        return by_default(device)
+    unlabelled, weight = known
+    return unlabelled.are_worth_skipping(weight)
+
+
 def insert_head(model: nn.Module) -> None:
     """The link does nothing until `patch` gives the model the rule."""
     if _has_link(model):
@@ -148,9 +159,7 @@ def insert_head(model: nn.Module) -> None:
     function = namespace[_FUNCTION]
     namespace[_FUNCTION] = _Logprobs(function)
     if drops_ignored := namespace.get("_use_triton"):  # TRL scores only the labelled tokens where this is true
-        namespace["_use_triton"] = lambda device: drops_ignored(device) or (
-            device.type == "cpu" and not torch.compiler.is_compiling()
-        )
+        namespace["_use_triton"] = functools.partial(_skips_unlabelled, drops_ignored)
     copy = copy_function(stock, namespace, stock.__closure__)
 
     @trace_time_constant
@@ -170,7 +179,15 @@ def insert_head(model: nn.Module) -> None:
                     raise RuntimeError(message)
                 if not torch.compiler.is_compiling():
                     warnings.warn(message, stacklevel=1)
-        return with_labels(self, by_name(self, args, kwargs), copy, self, *args, **kwargs)
+        call, weight = by_name(self, args, kwargs), self.get_output_embeddings().weight
+        unlabelled = UnlabelledTokens.of(call.get("labels" if call.get("shift_labels") is None else "shift_labels"))
+        if unlabelled is None or weight.is_meta:
+            return with_labels(self, call, copy, self, *args, **kwargs)
+        outer = _unlabelled.set((unlabelled, weight))
+        try:
+            return with_labels(self, call, copy, self, *args, **kwargs)
+        finally:
+            _unlabelled.set(outer)
 
     insert_link(model, stock, forward)
 
