@@ -293,11 +293,14 @@ def test_an_adapter_on_the_latents_projection_keeps_it_expanded(is_patched_first
     assert set(assert_same_step(stock, patched)) >= SPARSE and key_heads(patched) == [4, 4]
 
 
-def test_an_indexer_that_computes_something_else_is_reported():
-    model = build("deepseek_v32")
-    model.model.layers[0].self_attn.indexer.softmax_scale *= -1
-    report = torchweld.patch(model)
-    assert "indexer" in report.skipped["model.layers.0.self_attn"] and "model.layers.1.self_attn" in report.switched
+def test_an_indexer_that_computes_something_else_keeps_its_own_code():
+    stock = build("deepseek_v32")
+    stock.model.layers[0].self_attn.indexer.softmax_scale *= -1
+    report = torchweld.patch(patched := copy.deepcopy(stock))
+    with TiesGoToLowerIndex():
+        ops = assert_same_step(stock, patched)
+    assert ops["index_topk"] == 1 and "model.layers.1.self_attn" in report.switched
+    assert ops["sparse_attention"] == 2 or "indexer" in report.skipped["model.layers.0.self_attn"]
 
 
 @each_kind

@@ -1,4 +1,4 @@
-"""Stand-ins for tensors that torchweld's ops make unnecessary: the attention mask and the logits."""
+"""Stand-ins for tensors that torchweld's ops make unnecessary: masks, logits and an indexer's scores."""
 
 import threading
 from collections.abc import Callable

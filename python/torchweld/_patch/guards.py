@@ -154,6 +154,7 @@ class Assumptions:
 
 _EXAMPLES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "attention": lambda new, key, value: (new(1, 1, 1, key), new(1, 1, 1, key), new(1, 1, 1, value)),
+    "index_topk": lambda new, heads, size: (new(1, 1, heads, size), new(1, 1, size), new(1, 1, heads)),
     "sparse_attention": lambda new, heads, key: (new(1, 1, heads, key), new(1, 1, 1, key), new(1, 1, 1).long()),
     "gated_delta_rule": lambda new, key, value, *gates: (
         *_EXAMPLES["attention"](new, key, value),
@@ -172,7 +173,7 @@ _EXAMPLES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "rope": lambda new: (new(1, 1, 1, 8), new(1, 4), new(1, 4)),
     "embedding": lambda new: (new(1).long(), new(1, 8)),
 }
-_AUTOCAST_OPS = ("attention", "sparse_attention", "gated_delta_rule", "moe", "linear_cross_entropy")
+_AUTOCAST_OPS = ("attention", "index_topk", "sparse_attention", "gated_delta_rule", "moe", "linear_cross_entropy")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

@@ -17,12 +17,14 @@ from torchweld._patch.head.logits import Head
 from torchweld._patch.head.loss import find_loss
 from torchweld._patch.head.trl_head import find_trl_head
 from torchweld._patch.layers.attention import Attention, find_attention
+from torchweld._patch.layers.deferred_scores import Indexer
 from torchweld._patch.layers.delta_net import DeltaNet, find_delta_net
 from torchweld._patch.layers.diffusion import find_resnet_block
 from torchweld._patch.layers.diffusion_attention import find_diffusers_attention
 from torchweld._patch.layers.experts import find_experts
 from torchweld._patch.layers.feed_forward import find_mlp
 from torchweld._patch.layers.implementations import attention_kind
+from torchweld._patch.layers.listed_keys import ListedAttention, find_listed_attention
 from torchweld._patch.layers.lora import find_lora
 from torchweld._patch.layers.mla import find_latent_attention
 from torchweld._patch.layers.norms import find_norm, find_torch_layer
@@ -203,8 +205,11 @@ def _probe(module: nn.Module) -> _Outcome:
         if finding is None:
             continue
         outcome = _Outcome(role, [finding.rule] if finding.rule else [], finding.reason)
-        if outcome.has(Attention) and not replaced and (sparse := _find_sparse_layer(module)):
-            return _Outcome(role, [sparse, *outcome.rules])
+        if outcome.has(Attention) and _follows_its_indexer(module):
+            if sparse := _find_sparse_layer(module):
+                return _Outcome(role, [sparse, *outcome.rules])
+            if listed := find_listed_attention(module, finding):
+                return _Outcome(role, [listed.rule] if listed.rule else [], listed.reason)
         if outcome.has(Attention) and finding.reason is None:
             if not replaced and (latent := find_latent_attention(module)):
                 outcome.rules.insert(0, latent)
@@ -217,10 +222,14 @@ def _probe(module: nn.Module) -> _Outcome:
     return _Outcome()
 
 
-def _find_sparse_layer(module: Any) -> SparseLayer | None:
+def _follows_its_indexer(module: Any) -> bool:
+    """Whether the layer's own code is transformers', and attends to just the keys that an indexer would list."""
     name = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    if attention_kind(name) not in KINDS or any(find_replaced_code(stock_class(part)) for part in parts_of(module)):
-        return None
+    is_replaced = any(find_replaced_code(stock_class(part)) for part in (module, *parts_of(module)))
+    return attention_kind(name) in KINDS and not is_replaced
+
+
+def _find_sparse_layer(module: Any) -> SparseLayer | None:
     try:
         return find_sparse_latent_attention(module) or find_pooled_attention(module)
     except AttributeError:  # its indexer or its compressor is made of other parts
@@ -229,9 +238,10 @@ def _find_sparse_layer(module: Any) -> SparseLayer | None:
 
 def _add_parts(outcomes: dict[nn.Module, _Outcome]) -> None:
     for module, outcome in list(outcomes.items()):
-        for part in parts_of(module) if outcome.has(SparseLayer) else ():
+        lists_keys = outcome.has(ListedAttention) and outcome.reason is None
+        for part in parts_of(module) if lists_keys or outcome.has(SparseLayer) else ():
             reason = _find_obstacle(part)
-            outcomes[part] = _Outcome("other", [] if reason else [Part()], reason)
+            outcomes[part] = _Outcome("other", [] if reason else [Indexer() if lists_keys else Part()], reason)
             if reason:
                 outcome.reason = "its indexer or its compressor is left"
 

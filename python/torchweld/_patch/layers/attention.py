@@ -40,10 +40,11 @@ from torchweld._patch.subclass import (
 
 _SERVED = ("scaling", "dropout", "is_causal", "softcap", "s_aux", "sliding_window", "output_attentions", "layer_idx")
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+HAS_INDEXER = "an indexer or a compressor chooses its keys"
 _UNSERVED = {
     "position_bias": "it adds a bias to its scores",
-    "indices": "an indexer chooses its keys",
-    "block_indices": "an indexer chooses its keys",
+    "indices": HAS_INDEXER,
+    "block_indices": HAS_INDEXER,
 }
 
 
@@ -258,29 +259,29 @@ def _additive(mask: Tensor | None, module: Any, query: Tensor, key: Tensor, opti
     return query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
 
 
-class _Table:
+class Table:
     """Stands for an `AttentionInterface`. It reads the real one at each call, so later entries keep their effect."""
 
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
+    def __init__(self, stock: Any, attend: Any = attend) -> None:
+        self.stock, self.attend = stock, attend
 
     def get_interface(self, name: str | None, default: Any) -> Any:
         kind = attention_kind(name, self.stock)
         is_unloaded = kind == "flash" and name not in self.stock
         stock = self.stock["flash_attention_2"] if is_unloaded else self.stock.get_interface(name, default)
-        return functools.partial(attend, kind, stock, default)
+        return functools.partial(self.attend, kind, stock, default)
 
     def get(self, name: str | None, default: Any = None) -> Any:
         return self.get_interface(name, default) if name in self.stock or name == "eager" else default
 
     def __getitem__(self, name: str) -> Any:
-        return functools.partial(attend, attention_kind(name, self.stock), self.stock[name], None)
+        return functools.partial(self.attend, attention_kind(name, self.stock), self.stock[name], None)
 
     def __contains__(self, name: str) -> bool:
         return name in self.stock
 
 
-def _is_table(value: object) -> bool:
+def is_table(value: object) -> bool:
     return any(kind.__name__ == "AttentionInterface" for kind in type(value).__mro__)
 
 
@@ -291,7 +292,7 @@ class Attention(Rule):
 
     @staticmethod
     def replace_global(name: str, value: Any) -> Any:
-        return _Table(value) if _is_table(value) else replace_rope(name, value)
+        return Table(value) if is_table(value) else replace_rope(name, value)
 
     def __call__(self, module: Any, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if "output_attentions" in module._torchweld_parameters:
@@ -334,10 +335,10 @@ def _serves_eager(module: nn.Module, eager: Any, keywords: set[str]) -> bool:
 def find_attention(module: nn.Module) -> Finding | None:
     kind = stock_class(module)
     used = {name: value for _, name, value in globals_of(kind)}
-    if not any(map(_is_table, used.values())):
+    if not any(map(is_table, used.values())):
         return None
     methods = methods_of(kind).values()
-    if all(rebind(method, lambda name, value: None if _is_table(value) else value) is method for method in methods):
+    if all(rebind(method, lambda name, value: None if is_table(value) else value) is method for method in methods):
         return Finding(reason="a decorator hides its forward")
     keywords = set().union(*map(strings_in, methods))
     eager = next((value for name, value in used.items() if name.endswith("eager_attention_forward")), None)
@@ -357,7 +358,7 @@ def _find_obstacle(module: Any, rule: Attention, keywords: set[str]) -> str | No
         if keyword in keywords:
             return reason
     if any(getattr(module, name, None) is not None for name in ("indexer", "compressor")):
-        return "an indexer or a compressor chooses its keys"
+        return HAS_INDEXER
     if "masked_fill" in names_used_by(stock_class(module)):
         return "it builds its own mask"
     weight, size = next(module.parameters(), None), getattr(module, "head_dim", None)
