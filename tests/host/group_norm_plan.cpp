@@ -20,10 +20,7 @@ void check_plan(const Sizes& sizes, bool backward, const Hardware& hardware) {
   if (plan.layout == Layout::kPixelVectors) check(std::has_single_bit(unsigned(plan.lanes)), "lanes can shuffle");
   if (plan.fused) {
     check(plan.cluster() <= hardware.max_cluster_size, "the splits fit a cluster");
-    const int resident = planning::resident_blocks(plan, hardware);
-    check(plan.splits <= resident / hardware.num_sms * (hardware.num_sms - hardware.num_sms / 8),
-          "the splits run at once beside a collective");
-    check(plan.grid_blocks > 0 || plan.blocks(sizes) <= 6 * resident, "a fixed share of the tiles is short");
+    check(plan.splits <= planning::reliable_blocks(plan, hardware), "the splits run at once beside a collective");
     check(plan.layout != Layout::kChannelScalars, "the kernel exists");
     check(plan.parts() <= std::min(plan.group_channels, plan.threads / 32), "each part has a place and a warp");
     check(plan.tile_channels % sizes.group_channels() == 0, "a fused tile is whole groups");
@@ -96,7 +93,7 @@ int main() {
   check(image_plan(16, 320, 128, false).fused, "a cluster holds a group of 640 KB");
   check(!image_plan(16, 320, 128, false, kAmpere).fused, "one block cannot");
   check(image_plan(16, 1280, 32, true).fused, "small images are read once in either layout");
-  check(image_plan(2, 128, 1024, false).splits == 231, "seven eighths of the GPU hold a group of 16 MB");
+  check(image_plan(2, 128, 1024, false).splits == 256, "a group of 16 MB is cut evenly");
   check(!image_plan(2, 128, 1024, false, kPartOfHopper).fused, "a part of it cannot");
   check(!image_plan(2, 256, 1024, false).fused, "one of 32 MB is read twice");
   const Plan sampled = plan_launch({1, 41, 151 * 153, 1, false, Dtype::kBFloat16}, false, kHopper);

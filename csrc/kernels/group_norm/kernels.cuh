@@ -3,7 +3,7 @@
 // The two fused kernels make 2 passes over memory in forward and 3 in backward. A block of up to 512 threads holds its
 // tile in up to 113 KB of shared memory, and loads the next tile while it writes the last.
 //
-// clustered_tiles  reduces a group's sums over a cluster of up to 8 blocks, which has a fixed share of a few tiles.
+// clustered_tiles  reduces a group's sums over a cluster of up to 8 blocks, which has a fixed share of the tiles.
 // scheduled_tiles  takes its tiles from a counter, or has a block for each, and reduces by a grid reduce.
 //
 // sum_tiles, combine_tiles and map_tiles make 3 and 5 passes between them, for groups too large for that.
@@ -39,9 +39,9 @@ struct SharedArrays {
   Terms* terms;
   static_assert(3 * sizeof(Pair<double>) + 2 * sizeof(Channel) + sizeof(Terms) == kSmemBytesPerChannel);
   // These pass tiles from the scheduler's lane to the block, and name a split that a grid reduce lacks.
-  struct Words {
+  struct Broadcasts {
     uint32_t taken, taken_early, missing;
-  }* words;
+  }* broadcasts;
 
   __device__ __forceinline__ SharedArrays(const Plan& plan, int set) {
     extern __shared__ uint4 memory[];
@@ -51,7 +51,8 @@ struct SharedArrays {
     tile_sums = shares + (1 + set) * plan.tile_channels;
     terms = reinterpret_cast<Terms*>(shares + 3 * plan.tile_channels);
     channels = reinterpret_cast<Channel*>(terms + plan.tile_channels) + set * plan.tile_channels;
-    words = reinterpret_cast<Words*>(reinterpret_cast<char*>(shares) + plan.tile_channels * kSmemBytesPerChannel);
+    broadcasts =
+        reinterpret_cast<Broadcasts*>(reinterpret_cast<char*>(shares) + plan.tile_channels * kSmemBytesPerChannel);
   }
 };
 
@@ -82,8 +83,9 @@ class TileWorker {
   }
 
   // Calls `keep(channel, sums)` once for each channel. Their descriptions must be shared.
-  template <class Keep>
-  __device__ __forceinline__ void sum(const Keep& keep) const {
+  // Any `before_barrier()` runs between the thread's own sums and the block's.
+  template <class Keep, class... BeforeBarrier>
+  __device__ __forceinline__ void sum(const Keep& keep, const BeforeBarrier&... before_barrier) const {
     constexpr bool kAlongPixels = kLayout == Layout::kPixelVectors;
     const Plan& plan = params_->plan;
     Terms terms[kChannels];
@@ -99,6 +101,7 @@ class TileWorker {
     if constexpr (kAlongPixels) sums[0] = warp_reduce(sums[0], min(plan.lanes, kWarpSize));
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) smem.lane_sums[i * blockDim.x + threadIdx.x] = sums[i];
+    (before_barrier(), ...);
     __syncthreads();
 
     const int columns = tile.channels.size() / kChannels;
@@ -183,8 +186,9 @@ __device__ __forceinline__ void map_fused(const Params& params, const TileWorker
 }
 
 template <class Pass, Layout kLayout>
-__global__ void __maxnreg__(kFusedRegisters) scheduled_tiles(const __grid_constant__ Params params, uint32_t tiles) {
-  constexpr int kPatience = 100;  // reads, or tens of microseconds: several times what a running block needs
+__global__ void __maxnreg__(scheduled_registers(kLayout))
+    scheduled_tiles(const __grid_constant__ Params params, uint32_t tiles) {
+  constexpr int kMaxSpins = 100;  // reads, or tens of microseconds: several times what a running block needs
   constexpr uint32_t kNotTaken = TileScheduler::kNotTaken;
   using Worker = TileWorker<Pass, kLayout, true>;
   const Plan& plan = params.plan;
@@ -195,7 +199,7 @@ __global__ void __maxnreg__(kFusedRegisters) scheduled_tiles(const __grid_consta
     // Some block is about to take this tile.
     Worker(params, blockIdx.x).column.prefetch(kPrefetchEighths);
     pdl_wait();
-    own = scheduler.take_after(0, 0, SharedArrays(plan, 0).words->taken), following = kNotTaken;
+    own = scheduler.take_after(0, 0, SharedArrays(plan, 0).broadcasts->taken), following = kNotTaken;
   }
 
   const auto prefetch_for_later_block = [&](bool is_time) {
@@ -204,10 +208,10 @@ __global__ void __maxnreg__(kFusedRegisters) scheduled_tiles(const __grid_consta
   };
 
   // The `current` tile is the block's `own`, except in a fallback: then it sums each missing split, and its own again.
-  // A block that has waited in vain has no patience until it finds all splits of its tile taken.
+  // A block that has waited in vain does not spin again until it finds all splits of its tile taken.
   bool is_loading = false;
 #pragma unroll 1
-  for (uint32_t current = own, set = 0, patience = kPatience; own < tiles;) {
+  for (uint32_t current = own, set = 0, spins = kMaxSpins; own < tiles;) {
     const Worker worker(params, current, set);
     const Tile& tile = worker.tile;
     const SharedArrays& smem = worker.smem;
@@ -219,36 +223,37 @@ __global__ void __maxnreg__(kFusedRegisters) scheduled_tiles(const __grid_consta
       __syncthreads();
     }
     prefetch_for_later_block(plan.prefetches_early);
-    if (threadIdx.x >= blockDim.x - kWarpSize) {
-      if (scheduler.is_acting()) {
-        smem.words->taken_early = following = following == kNotTaken ? scheduler.take_after(end, 1) : following;
-        smem.words->missing = GridReducer::kNoneMissing;
-      }
-      following = __shfl_sync(kFullWarpMask, following, 0);
-      if (following < tiles) prefetch_descriptions<Pass>(params, Tile(params.sizes, plan, following));
-    }
-    worker.sum([&](int channel, const Pair<double>& sums) {
+    // The counter answers while the tile is being summed.
+    if (scheduler.is_acting() && following == kNotTaken) following = scheduler.take_after(end, 1);
+    const auto keep = [&](int channel, const Pair<double>& sums) {
       smem.tile_sums[channel] = Pass::share_of_group(smem.channels[channel], sums);
       if (current == own)
         Pass::keep_channel_sums(params, tile.sample * plan.splits + tile.split, tile.channels.begin + channel, sums);
+    };
+    worker.sum(keep, [&] {
+      if (!scheduler.is_acting()) return;
+      smem.broadcasts->taken_early = following;
+      smem.broadcasts->missing = GridReducer::kNoneMissing;
     });
-    following = smem.words->taken_early;
+    following = smem.broadcasts->taken_early;
+    if (following < tiles && threadIdx.x >= blockDim.x - kWarpSize)
+      prefetch_descriptions<Pass>(params, Tile(params.sizes, plan, following));
     const GridReducer reducer(params, first);
     if (plan.splits > 1) {
       __syncthreads();
       pdl_wait();
       reducer.publish(tile.split, smem.tile_sums);
-      if (following == kNotTaken) following = scheduler.take_after(end, patience, smem.words->taken);
-      patience = following == kNotTaken ? 0 : kPatience;
+      if (following == kNotTaken) following = scheduler.take_after(end, spins, smem.broadcasts->taken);
+      spins = following == kNotTaken ? 0 : kMaxSpins;
     }
 
     Worker next(params, min(following, tiles - 1), set ^ 1);
     following < tiles ? next.share_descriptions() : next.column.drop();
     next.column.prefetch(plan.prefetch_eighths);
     prefetch_for_later_block(!plan.prefetches_early);
-    if (plan.splits > 1) reducer.receive(smem.shares, patience, &smem.words->missing);
+    if (plan.splits > 1) reducer.receive(smem.shares, spins, &smem.broadcasts->missing);
     __syncthreads();
-    const uint32_t missing = smem.words->missing;
+    const uint32_t missing = smem.broadcasts->missing;
     if (missing != GridReducer::kNoneMissing || current != own) [[unlikely]] {
       current = missing == GridReducer::kNoneMissing ? own : first + GridReducer::split_in(missing);
       is_loading = false;
@@ -261,7 +266,7 @@ __global__ void __maxnreg__(kFusedRegisters) scheduled_tiles(const __grid_consta
               plan.splits > 1 ? plan.parts() : plan.group_channels, next.column);
 
     is_loading = following != kNotTaken;
-    current = own = is_loading ? following : scheduler.take_after(0, 0, smem.words->taken);
+    current = own = is_loading ? following : scheduler.take_after(0, 0, smem.broadcasts->taken);
     following = kNotTaken, set ^= 1;
   }
 }
@@ -376,6 +381,12 @@ __global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) map_tiles(const __gr
   });
 }
 
+// A cluster that starts late would hold up the end by its whole share, so long shares are dealt over several waves.
+inline int64_t waves_of_clusters(int64_t share) {
+  constexpr int64_t kMaxSingleShare = 6, kMinShare = 3, kMaxWaves = 4;
+  return share <= kMaxSingleShare ? 1 : std::min(ceil_div(share, kMinShare), kMaxWaves);
+}
+
 template <class Pass, Layout kLayout>
 cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
   const Plan& plan = params.plan;
@@ -393,7 +404,8 @@ cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
       const auto kernel = clustered_tiles<Pass, kLayout>;
       int at_once = 0;
       TORCHWELD_TRY(query_occupancy(reinterpret_cast<const void*>(kernel), grid, at_once));
-      grid.blocks = std::min(tiles, int64_t{at_once} * plan.splits);
+      const int64_t wave = int64_t{at_once} * plan.splits;
+      grid.blocks = std::min(tiles, wave * waves_of_clusters(ceil_div(tiles, wave)));
       return launch(kernel, grid, stream, params, tiles);
     }
   }

@@ -26,6 +26,8 @@ struct Sizes {
 enum class Layout { kPixelVectors, kChannelVectors, kChannelScalars };
 
 constexpr int kMaxThreads = 512, kFusedRegisters = 96;
+// A grid reduce over pixel vectors keeps to so few that an SM holds three blocks of 256 threads.
+constexpr int scheduled_registers(Layout layout) { return layout == Layout::kPixelVectors ? 80 : kFusedRegisters; }
 constexpr int kMaxTileChannels = 512;
 constexpr int kPrefetchVectors = 8;  // in flight for each thread, when a tile is streamed
 

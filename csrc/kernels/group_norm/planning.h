@@ -88,6 +88,8 @@ inline std::optional<Plan> with_cluster_reduce(const Sizes& sizes, int inputs, c
          (bytes > splits * kGoodTileBytes || (tiles * splits < hardware.num_sms && bytes > splits * kSmallTileBytes))) {
     splits *= 2;
   }
+  // Forward has less work between a cluster's barriers, so it takes the short tiles described below.
+  if (!sizes.channels_last && inputs == 1 && bytes > kGoodTileBytes && splits < hardware.max_cluster_size) splits *= 2;
   const int max_bytes = std::min(kMaxFusedBytes, hardware.smem_bytes);
   if (bytes > int64_t{splits} * max_bytes) return std::nullopt;
 
@@ -97,25 +99,35 @@ inline std::optional<Plan> with_cluster_reduce(const Sizes& sizes, int inputs, c
   return plan.smem_bytes() <= max_bytes ? std::optional(plan) : std::nullopt;
 }
 
-// The blocks of a fused plan that the GPU's shared memory and registers hold.
+// The blocks of a grid reduce that the GPU's shared memory and registers hold.
 inline int resident_blocks(const Plan& plan, const Hardware& hardware) {
   constexpr int kReservedBytes = 1024, kRegisters = 65536;
   return hardware.num_sms * std::min((hardware.smem_bytes + kReservedBytes) / (plan.smem_bytes() + kReservedBytes),
-                                     kRegisters / (kFusedRegisters * plan.threads));
+                                     kRegisters / (scheduled_registers(plan.layout) * plan.threads));
+}
+
+// The same while a collective holds an eighth of the SMs.
+inline int reliable_blocks(const Plan& plan, const Hardware& hardware) {
+  return resident_blocks(plan, hardware) / hardware.num_sms * (hardware.num_sms - hardware.num_sms / 8);
 }
 
 // Makes a fused plan use a grid reduce. Persistent blocks overlap one tile's stores with the next one's loads. But the
-// many splits of a large tile would come from the blocks of several earlier tiles, and wait for all of those. So unless
-// the GPU holds only one such tile at a time, each split gets a block of its own.
+// many splits of a large tile would come from the blocks of several earlier tiles, and wait for all of those. So the
+// grid is a whole number of such tiles, or else each split gets a block of its own.
 inline Plan scheduled(Plan plan, const Sizes& sizes, int inputs, const Hardware& hardware) {
   constexpr int kFewSplits = 8;
   const int parts = std::min({plan.threads / 32 / plan.tile_groups, plan.group_channels, ceil_div(plan.splits, 32)});
   plan.part_bits = std::bit_width(unsigned(parts) / 2);
   const int resident = resident_blocks(plan, hardware);
-  const bool is_persistent = plan.splits <= kFewSplits || 2 * plan.splits > resident;
-  plan.grid_blocks = static_cast<int>(
-      std::min<int64_t>(plan.blocks(sizes), is_persistent ? resident : std::numeric_limits<int>::max()));
-  plan.prefetch_eighths = plan.splits <= kFewSplits ? 1 + inputs : 5;
+  int64_t blocks = std::numeric_limits<int>::max();
+  if (plan.splits <= kFewSplits) {
+    blocks = resident;
+  } else if (!sizes.channels_last || 2 * plan.splits > resident) {
+    blocks = reliable_blocks(plan, hardware) / plan.splits * plan.splits;
+  }
+  plan.grid_blocks =
+      static_cast<int>(plan.blocks(sizes) <= resident ? plan.blocks(sizes) : std::min(plan.blocks(sizes), blocks));
+  plan.prefetch_eighths = plan.splits <= kFewSplits ? 1 + inputs : 2 * plan.splits > resident ? 3 : 5;
   plan.prefetches_early = !sizes.channels_last && inputs == 1;
   plan.prefetch_distance = plan.grid_blocks <= resident ? resident : resident * (plan.prefetches_early ? 3 : 4) / 8;
   return plan;
@@ -142,17 +154,19 @@ inline std::optional<Plan> with_grid_reduce(const Sizes& sizes, int inputs, cons
   int64_t splits = std::max(ceil_div(bytes, kMaxFusedBytes), slots / tiles);
   while (splits <= slots && with_splits(splits).smem_bytes() > kMaxFusedBytes) ++splits;
   if (splits > slots) return std::nullopt;
-  return scheduled(with_splits(splits > hardware.num_sms ? slots : splits), sizes, inputs, hardware);
+  // The tiles that run at once may as well fill the slots. One alone is cut by a power of two, which divides the usual
+  // images without a ragged last load, if the SMs hold so many blocks.
+  if (!sizes.channels_last || splits > hardware.num_sms) splits = slots / (slots / splits);
+  const int even_splits = static_cast<int>(std::bit_ceil(unsigned(slots)));
+  if (splits == slots && reliable_blocks(with_splits(even_splits), hardware) >= even_splits) splits = even_splits;
+  return scheduled(with_splits(splits), sizes, inputs, hardware);
 }
 
 // Each kind of reduction is used where it measured fastest.
 inline std::optional<Plan> fused(const Sizes& sizes, int inputs, const Hardware& hardware) {
-  constexpr int64_t kMinGridReduceElements = 1 << 21, kMaxBackwardPartials = 256, kMaxStaticTiles = 6;
+  constexpr int64_t kMinGridReduceElements = 1 << 21, kMaxBackwardPartials = 256;
   if (layout_of(sizes) == Layout::kChannelScalars) return std::nullopt;
-  std::optional<Plan> clustered = with_cluster_reduce(sizes, inputs, hardware);
-  // A cluster has a fixed share of the tiles, so it must be short in case the cluster starts late.
-  if (clustered && clustered->blocks(sizes) > kMaxStaticTiles * resident_blocks(*clustered, hardware))
-    clustered = scheduled(*clustered, sizes, inputs, hardware);
+  const std::optional<Plan> clustered = with_cluster_reduce(sizes, inputs, hardware);
   const bool is_small = sizes.batch * sizes.channels * sizes.pixels < kMinGridReduceElements;
   if (clustered && (!sizes.channels_last || is_small || clustered->splits == 1)) return clustered;
 

@@ -26,7 +26,8 @@ class TileScheduler {
   __device__ __forceinline__ uint32_t take_after(uint32_t end, int tries) {
 #pragma unroll 1
     for (; seen_ < end && tries > 0; --tries) look();
-    return seen_ < end ? kNotTaken : atomicAdd(counter_, 1);
+    // The compiler would aggregate an atomicAdd over the warp, and wait for its answer at once.
+    return seen_ < end ? kNotTaken : atomicInc(counter_, kNotTaken - 1);
   }
 
   // The same for the whole block, through a `word` of shared memory.
