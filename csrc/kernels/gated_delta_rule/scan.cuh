@@ -156,6 +156,8 @@ class Scanner {
   static constexpr bool kOutputs = kScan == Scan::kOutputs;
   static constexpr bool kSaves = kScan == Scan::kStates || kScan == Scan::kStateGradients;
   static constexpr bool kNeedsQueries = kOutputs || kReversed;
+  // Decayed keys are rounded once more, so the final state needs the deltas' low part wherever the outputs do.
+  static constexpr bool kRefinesState = kByChannel && kOutputs;
   static constexpr int kRoundedAtOnce = kKeyDim == 256 ? 64 : kKeyDim;
 
  public:
@@ -407,7 +409,8 @@ class Scanner {
       substitute<false>(deltas, triangle_in(stage.matrices), factors.beta);
       const FactorsInMemory beta_again(factors.beta);
       const auto to_end = decays<FactorsInMemory>(stage_index, &ChunkFactors::key_to_end);
-      add_low_part(state, deltas, [&](int slot) { return beta_again[slot] * to_end[slot]; }, columns(stage.to_end()));
+      const auto written = [&](int slot) { return beta_again[slot] * to_end[slot]; };
+      if constexpr (!kRefinesState) add_low_part(state, deltas, written, columns(stage.to_end()));
       if constexpr (kHopper) return write_deltas(state, deltas, out, beta_again, true, stage_index, chunk);
     } else {
       form_residuals();
@@ -435,6 +438,8 @@ class Scanner {
       if (adds_low_part) {
         const FactorsInMemory beta_again(factors.beta);
         add_low_part(out, deltas, [&](int slot) { return beta_again[slot]; }, rows(stage.matrices.scores));
+        if constexpr (kRefinesState)
+          add_low_part(state, deltas, [&](int slot) { return beta_again[slot]; }, columns(stage.to_end()));
       }
       wgmma_accumulate<T>(out, scaled(deltas, [&](int slot) { return beta[slot]; }), rows(stage.matrices.scores));
       if constexpr (kKeyDim == 256) wgmma_wait(out);
@@ -595,8 +600,9 @@ cudaError_t with_scan_shape(const Params& params, int scans, const Launcher& lau
   // Most of a packed call's entries may be unused, and even a block that exits at once holds its SM for a microsecond.
   constexpr int kMax = kMaxValueBlocks<kKeyDim>, kMaxWaves = 16;
   const int entries = params.plan.chunking.segments, num_sms = params.gpu.num_sms;
-  // Scans that are bound by memory lose nothing by leaving some SMs to another stream, and then need no second wave.
-  const int usable_sms = scans > 1 || params.sizes.gating == Gating::kChannel ? num_sms * 7 / 8 : num_sms;
+  // Scans with channel gates are bound by memory. They lose nothing by leaving some SMs to another stream, and then
+  // need no second wave.
+  const int usable_sms = params.sizes.gating == Gating::kChannel ? num_sms * 7 / 8 : num_sms;
   ScanGrid grid{entries, scans, params.sizes.value_blocks(), entries, {1, 1}};
   if (block_count(params, grid) <= usable_sms) return launcher.template operator()<1>(grid);
   grid.widths[1] = kMax;  // backward's scan of the states has less to do than that of their gradients
