@@ -107,7 +107,7 @@ ForwardPlan check_forward(const Geometry& geometry, const Sizes& sizes, int bloc
 }
 
 void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
-  const BackwardPlan plan = plan_backward(geometry, sizes, {kTileKeys, 12, true, true}, true, arena);
+  const BackwardPlan plan = plan_backward(geometry, sizes, {kTileKeys, 12, true}, true, arena);
   for (const Tiling& tiling : {plan.row_tiling, plan.sum_tiling}) {
     TileScheduler of_rows = plan.scheduler;
     of_rows.tiling = tiling;

@@ -9,6 +9,9 @@
 
 namespace torchweld::attention {
 
+// The largest head size of the main kernels. Those in sm90/large_head take larger ones.
+constexpr int kMaxHeadDim = 256;
+
 // A query at key position p sees keys p - left to p + right.
 struct Band {
   static constexpr int kOpen = 1 << 29;  // no sequence is longer

@@ -19,7 +19,7 @@ struct MaskPlan {
   TileKind* kinds;     // for each tile
 
   TORCHWELD_HOST_DEVICE int masks() const { return tiled.batch * tiled.heads; }
-  TORCHWELD_HOST_DEVICE int key_tiles() const { return is_backward ? tiled.strips : tiled.tiles; }
+  TORCHWELD_HOST_DEVICE int key_tiles() const { return is_backward ? tiled.block_rows : tiled.tiles; }
 };
 
 // A mask has one of these two sources.
@@ -56,17 +56,17 @@ inline MaskPlan plan_mask(MaskPlan plan, const MaskShape& shape, const Geometry&
   tiled = {.batch = shape.batch,
            .heads = shape.heads,
            .heads_per_mask = sizes.q_heads / shape.heads,
-           .strips = plan.is_backward ? key_tiles : query_tiles,
+           .block_rows = plan.is_backward ? key_tiles : query_tiles,
            .tiles = plan.is_backward ? query_tiles : key_tiles};
-  const int64_t masks = narrow(int64_t{shape.batch} * shape.heads), strips = narrow(masks * tiled.strips);
-  tiled.runs = arena.take<TileRun>(narrow(strips * tiled.runs_per_strip()));
-  tiled.visited_tiles = arena.take<int>(strips);
-  tiled.bits = arena.take<uint32_t>(strips * tiled.tiles *
+  const int64_t masks = narrow(int64_t{shape.batch} * shape.heads), block_rows = narrow(masks * tiled.block_rows);
+  tiled.runs = arena.take<TileRun>(narrow(block_rows * tiled.runs_per_block_row()));
+  tiled.visited_tiles = arena.take<int>(block_rows);
+  tiled.bits = arena.take<uint32_t>(block_rows * tiled.tiles *
                                     (plan.is_backward ? TiledMask::kBackwardTileWords : TiledMask::kForwardTileWords));
   tiled.unseen_keys = arena.take<UnseenKeys>(masks * key_tiles);
   plan.row_words = 4 * ceil_div(geometry.k_tokens, 128);
   plan.row_bits = arena.take<uint32_t>(masks * geometry.q_tokens * plan.row_words);
-  plan.kinds = arena.take<TileKind>(strips * tiled.tiles);
+  plan.kinds = arena.take<TileKind>(block_rows * tiled.tiles);
   return plan;
 }
 
@@ -88,7 +88,7 @@ inline MaskPlan plan_backward_mask(const BackwardPlan& main, const MaskShape& sh
                                        .tile_keys = main.scheduler.tiling.tile_tokens,
                                        .packed_heads = 1},
                                       shape, geometry, sizes, arena);
-  if (main.semaphores) plan.tiled.turns = arena.take<int>(plan.masks() * plan.tiled.strips * plan.tiled.tiles);
+  if (main.semaphores) plan.tiled.turns = arena.take<int>(plan.masks() * plan.tiled.block_rows * plan.tiled.tiles);
   return plan;
 }
 

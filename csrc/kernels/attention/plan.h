@@ -71,14 +71,13 @@ constexpr int kMaxGradQParts = 4;  // of a tile's columns, each added by its own
 struct BackwardKernel {
   int block_n, max_blocks;
   bool handles_own_sums;  // it can store dQ partials, and otherwise clears the accumulator itself
-  bool writes_grad_q;     // it can write dQ itself for a sequence of one key tile
 };
 
 inline BackwardKernel backward_kernel(const Sizes& sizes, bool is_sm90, int num_sms) {
   const int key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim;
-  if (!is_sm90) return {backward_block_n_sm80(key_dim), num_sms, false, true};
-  if (uses_cluster(key_dim)) return {kBackwardBlockNSm90, num_sms / 2, false, true};
-  return {kBackwardBlockNSm90, num_sms, true, true};
+  if (!is_sm90) return {backward_block_n_sm80(key_dim), num_sms, false};
+  if (uses_cluster(key_dim)) return {kBackwardBlockNSm90, num_sms / 2, false};
+  return {kBackwardBlockNSm90, num_sms, true};
 }
 
 // The row tiles that see a tile of keys.
@@ -324,8 +323,7 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
   const int block_n = kernel.block_n, max_blocks = kernel.max_blocks;
   BackwardPlan plan{.row_tiling = planning::make_tiling(geometry, false, kBackwardBlockM, arena),
                     .padded_key_dim = compiled_sizes(sizes.key_dim, sizes.value_dim).key_dim};
-  const bool writes_grad_q =
-      kernel.writes_grad_q && mask_heads == 0 && planning::has_mean_keys_up_to(geometry, block_n);
+  const bool writes_grad_q = mask_heads == 0 && planning::has_mean_keys_up_to(geometry, block_n);
   plan.sum_tiling = writes_grad_q ? planning::make_sum_tiling(geometry, block_n + 1, arena) : plan.row_tiling;
   if (kernel.handles_own_sums && mask_heads == 0) plan.partials = planning::choose_partials(geometry);
   const bool chained = deterministic && plan.partials != DqPartials::kAlways;

@@ -11,7 +11,7 @@ constexpr int kThreads = 1024;
 
 // Numbers this thread's tiles after those of lower threads. `total` counts all tiles so far.
 __device__ void number_tiles(const Tiling& tiling, int tiles, int entry, int entries, int& total) {
-  const int first = block_exclusive_sum(tiles, total);
+  const int first = block_exclusive_sum<kThreads>(tiles, total);
   if (entry <= entries) tiling.first_tiles[entry] = first;
   // Bounds that fall somewhere further on can claim too many tiles before their check fails.
   for (int tile = max(first, 0); tile < min(first + tiles, tiling.capacity); ++tile) tiling.owners[tile] = entry;

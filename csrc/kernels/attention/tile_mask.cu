@@ -5,7 +5,7 @@
 // pack_lists     makes the same rows from lists of keys; a block takes a row, and builds it in shared memory
 // tile_*         find each tile's kind and the keys that it sees, and put a partial tile's bits in the order of the
 //                consumers' registers; a warp takes a tile
-// list_runs      lists each strip's runs; a warp takes a strip
+// list_runs      lists each block row's runs; a warp takes a block row
 #include "kernels/attention/checked_entry.cuh"
 #include "kernels/attention/mask_plan.h"
 #include "kernels/common/host/launch.cuh"
@@ -118,8 +118,8 @@ struct TileRows {
   // Also records the tile's kind, and which keys it sees.
   __device__ __forceinline__ TileRows(const MaskParams& params, int tile) {
     const MaskPlan& plan = params.plan;
-    const int strip = tile / plan.tiled.tiles, mask = strip / plan.tiled.strips;
-    const int across = strip % plan.tiled.strips, along = tile % plan.tiled.tiles;
+    const int block_row = tile / plan.tiled.tiles, mask = block_row / plan.tiled.block_rows;
+    const int across = block_row % plan.tiled.block_rows, along = tile % plan.tiled.tiles;
     const int query_tile = plan.is_backward ? along : across, key_tile = plan.is_backward ? across : along;
     const int first_key = key_tile * plan.tile_keys, queries = params.geometry.q_tokens;
     uint32_t seen[kKeyWords] = {};
@@ -207,20 +207,20 @@ __global__ void __launch_bounds__(kThreads) tile_backward(const __grid_constant_
 }
 
 // A key tile adds to a tile of dQ after the last one before it that visits the same queries.
-__device__ __forceinline__ int turn_of(const MaskPlan& plan, int strip, int tile) {
-  int turn = strip % plan.tiled.strips;
-  for (; turn > 0 && plan.kinds[(strip - 1) * plan.tiled.tiles + tile] == TileKind::kEmpty; --strip) --turn;
+__device__ __forceinline__ int turn_of(const MaskPlan& plan, int block_row, int tile) {
+  int turn = block_row % plan.tiled.block_rows;
+  for (; turn > 0 && plan.kinds[(block_row - 1) * plan.tiled.tiles + tile] == TileKind::kEmpty; --block_row) --turn;
   return turn;
 }
 
 __global__ void __launch_bounds__(kThreads) list_runs(const MaskPlan plan) {
   const TiledMask& tiled = plan.tiled;
-  const int strip = warp_in_grid();
-  if (strip >= plan.masks() * tiled.strips) return;
+  const int block_row = warp_in_grid();
+  if (block_row >= plan.masks() * tiled.block_rows) return;
   const auto kind_of = [&](int tile) {
-    return tile >= 0 && tile < tiled.tiles ? plan.kinds[strip * tiled.tiles + tile] : TileKind::kEmpty;
+    return tile >= 0 && tile < tiled.tiles ? plan.kinds[block_row * tiled.tiles + tile] : TileKind::kEmpty;
   };
-  TileRun* const runs = tiled.runs + strip * tiled.runs_per_strip();
+  TileRun* const runs = tiled.runs + block_row * tiled.runs_per_block_row();
   int run_count = 0, visited_tiles = 0;
   for (int first = 0; first < tiled.tiles; first += kWarpSize) {
     const int tile = plan.is_backward ? tiled.tiles - 1 - first - lane_index() : first + lane_index();
@@ -231,13 +231,13 @@ __global__ void __launch_bounds__(kThreads) list_runs(const MaskPlan plan) {
       TileRun& run = runs[run_count + __popc(starts & bits_below(lane_index() + 1)) - 1];
       if (kind != below) run.begin = tile;
       if (kind != above) run.tagged_end = 2 * (tile + 1) + (kind == TileKind::kPartial);
-      if (tiled.turns) tiled.turns[strip * tiled.tiles + tile] = turn_of(plan, strip, tile);
+      if (tiled.turns) tiled.turns[block_row * tiled.tiles + tile] = turn_of(plan, block_row, tile);
     }
     run_count += __popc(starts);
     visited_tiles += __popc(__ballot_sync(kFullWarpMask, is_visited));
   }
   if (lane_index() < TiledMask::kFirstRuns) runs[run_count + lane_index()] = {};
-  if (lane_index() == 0) tiled.visited_tiles[strip] = visited_tiles;
+  if (lane_index() == 0) tiled.visited_tiles[block_row] = visited_tiles;
 }
 
 }  // namespace
@@ -254,9 +254,9 @@ cudaError_t launch_tile_mask(const MaskParams& params, cudaStream_t stream) {
   } else {
     TORCHWELD_TRY(launch(pack_lists, {rows, kThreads, 4 * plan.row_words}, stream, params));
   }
-  const int strips = plan.masks() * plan.tiled.strips, tiles = strips * plan.tiled.tiles;
+  const int block_rows = plan.masks() * plan.tiled.block_rows, tiles = block_rows * plan.tiled.tiles;
   TORCHWELD_TRY(launch(plan.is_backward ? tile_backward : tile_forward, of_warps(tiles), stream, params, tiles));
-  return launch(list_runs, of_warps(strips), stream, plan);
+  return launch(list_runs, of_warps(block_rows), stream, plan);
 }
 
 }  // namespace torchweld::attention

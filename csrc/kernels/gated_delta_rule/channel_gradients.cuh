@@ -25,17 +25,10 @@ __device__ __forceinline__ float truncate_to_tf32(float value) {
 }
 
 // A thread's share of 16 channels by one group of tokens.
-using Patch = Accumulator<kGroupTokens>;
-
-template <class ValueAt>
-__device__ __forceinline__ Patch make_patch(const ValueAt& value_at) {
-  Patch patch;
-  patch.for_each([&](float& value, int half, int slot) { value = value_at(half, slot); });
-  return patch;
-}
+using GroupTile = Accumulator<kGroupTokens>;
 
 // The mma's K index lists the even tokens and then the odd ones, which makes an accumulator its own A operand.
-__device__ __forceinline__ void mma_tf32(float* d, const Patch& a, const float2& b) {
+__device__ __forceinline__ void mma_tf32(float* d, const GroupTile& a, const float2& b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
       "%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -72,12 +65,12 @@ using ChannelStorage = GradientStorage<kChannelKeyDim, Gating::kChannel, Channel
 
 // Products of the decays within a group. A thread has two adjacent tokens, so blocks of 4 and 8 span 2 and 4 lanes.
 struct GroupDecays {
-  Patch to_middle[2];  // of a token's block of 4, and of 8
-  Patch from_start, to_end;
+  GroupTile to_middle[2];  // of a token's block of 4, and of 8
+  GroupTile from_start, to_end;
   float whole[2];
 
   // cppcheck-suppress uninitMemberVar ; the loops fill every element
-  __device__ __forceinline__ explicit GroupDecays(const Patch& own) {
+  __device__ __forceinline__ explicit GroupDecays(const GroupTile& own) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       whole[half] = from_start(half, 1) = own(half, 0) * own(half, 1);
@@ -112,8 +105,8 @@ class ChannelWorker {
   };
 
   struct Gradients {
-    Patch q, k;
-    Patch gate_steps;  // what a token adds to the gradients of all later gates
+    GroupTile q, k;
+    GroupTile gate_steps;  // what a token adds to the gradients of all later gates
   };
 
  public:
@@ -152,8 +145,8 @@ class ChannelWorker {
     return smem_.buffers.exchanged.gates[kGroupTokens * group + column_of(slot)][first_channel() + row_in_warp(half)];
   }
 
-  __device__ __forceinline__ Patch decays_in_group(int group) const {
-    return make_patch([&](int half, int slot) { return gate_in_group(group, half, slot); });
+  __device__ __forceinline__ GroupTile decays_in_group(int group) const {
+    return GroupTile::of([&](int half, int slot) { return gate_in_group(group, half, slot); });
   }
 
   // What the passes over rows need to know of an item.
@@ -203,7 +196,7 @@ class ChannelWorker {
   __device__ __forceinline__ void activate_gates(const Rows& rows) const {
     const Floats<8> bias = rows.bias.unpack(params_.gate_bias.dtype);
     cp_async_wait<0>();
-    rows.activation.with_form([&](const auto& activate) {
+    rows.activation.dispatch([&](const auto& activate) {
 #pragma unroll 1
       for (int row = first_row(); row < kChunk; row += kRowsAtOnce) {
         Floats<8> values = RawEight{gates_in_row(row)}.unpack(params_.g.dtype);
@@ -300,15 +293,15 @@ class ChannelWorker {
   }
 
   // The first or second of those, with its scale and its norm.
-  __device__ __forceinline__ static Patch normalized(const Fragment<T, 16>& given, const float (&factors)[kChunk],
-                                                     int step, int which) {
+  __device__ __forceinline__ static GroupTile normalized(const Fragment<T, 16>& given, const float (&factors)[kChunk],
+                                                         int step, int which) {
     const PerColumn<16> factor(reinterpret_cast<const float(*)[16]>(factors)[step]);
-    return make_patch([&](int half, int slot) { return given(half, 2 * which + slot) * factor[2 * which + slot]; });
+    return GroupTile::of([&](int half, int slot) { return given(half, 2 * which + slot) * factor[2 * which + slot]; });
   }
 
   // A gate's gradient is a sum of terms that cancel, so each must hold the very number that the mma reads.
-  __device__ __forceinline__ static Patch operand(const Patch& values, const Patch& decays) {
-    return make_patch([&](int half, int slot) { return truncate_to_tf32(values(half, slot) * decays(half, slot)); });
+  __device__ __forceinline__ static GroupTile operand(const GroupTile& values, const GroupTile& decays) {
+    return GroupTile::of([&](int half, int slot) { return truncate_to_tf32(values(half, slot) * decays(half, slot)); });
   }
 
   __device__ __forceinline__ static float* decayed_group(Tokens& sums, int group, const float (&decay)[2]) {
@@ -327,8 +320,8 @@ class ChannelWorker {
       for (int group = 2 * step + 1; group >= 2 * step; --group) {
         if (group >= groups) continue;  // also keeps ptxas from interleaving all groups, which spills
         const GroupDecays decays(decays_in_group(group));
-        const Patch q = operand(normalized(given_q, factors_->query_factor, step, group % 2), decays.from_start);
-        const Patch k = operand(normalized(given_k, factors_->key_factor, step, group % 2), decays.from_start);
+        const GroupTile q = operand(normalized(given_q, factors_->query_factor, step, group % 2), decays.from_start);
+        const GroupTile k = operand(normalized(given_k, factors_->key_factor, step, group % 2), decays.from_start);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           float& sum = sums.first_gate[half];
@@ -357,9 +350,9 @@ class ChannelWorker {
 #pragma unroll 1
     for (int step = 0; 2 * step < groups; ++step) {
       const auto given_q = load_groups(kQuerySide, step), given_k = load_groups(kKeySide, step);
-      const Patch own_decays[] = {decays_in_group(2 * step), decays_in_group(2 * step + 1)};
+      const GroupTile own_decays[] = {decays_in_group(2 * step), decays_in_group(2 * step + 1)};
       Fragment<T, 16> grad_q, grad_k;
-      Patch keys_to_end[2], grad_gates[2];
+      GroupTile keys_to_end[2], grad_gates[2];
       float whole[2][2];
       const auto pass_on = [&](int from, int to) {
         mma_tf32(decayed_group(sums.of_queries, to, whole[from]), keys_to_end[from],
@@ -369,10 +362,10 @@ class ChannelWorker {
       };
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const Patch& own = own_decays[which];
+        const GroupTile& own = own_decays[which];
         const GroupDecays decays(own);
-        const Patch q = normalized(given_q, factors_->query_factor, step, which);
-        const Patch k = normalized(given_k, factors_->key_factor, step, which);
+        const GroupTile q = normalized(given_q, factors_->query_factor, step, which);
+        const GroupTile k = normalized(given_k, factors_->key_factor, step, which);
         keys_to_end[which] = operand(k, decays.to_end);
         whole[which][0] = decays.whole[0], whole[which][1] = decays.whole[1];
         if (which == 0) pass_on(0, 1);
@@ -422,10 +415,10 @@ class ChannelWorker {
     return before;
   }
 
-  __device__ __forceinline__ static Gradients from_other_groups(const Sums& sums, int group, const Patch& q,
-                                                                const Patch& k, const Patch& k_to_end,
+  __device__ __forceinline__ static Gradients from_other_groups(const Sums& sums, int group, const GroupTile& q,
+                                                                const GroupTile& k, const GroupTile& k_to_end,
                                                                 const GroupDecays& decays) {
-    const Patch q_from_start = operand(q, decays.from_start), k_from_start = operand(k, decays.from_start);
+    const GroupTile q_from_start = operand(q, decays.from_start), k_from_start = operand(k, decays.from_start);
     Gradients found;
     found.q.for_each([&](float& grad_q, int half, int slot) {
       const float of_query = sums.of_queries(half, 2 * group + slot);
@@ -441,7 +434,7 @@ class ChannelWorker {
 
   // The pairs within a group that straddle the middle of a block of 4 or 8 tokens. At a level, a token is either the
   // later or the earlier of all its pairs, so one accumulator serves both of a key's roles.
-  __device__ __forceinline__ void add_levels(Gradients& found, int group, const Patch& q, const Patch& k,
+  __device__ __forceinline__ void add_levels(Gradients& found, int group, const GroupTile& q, const GroupTile& k,
                                              const GroupDecays& decays) const {
     const float2 e_later = pairs(kQuerySide).to_later(group, group),
                  e_earlier = pairs(kQuerySide).to_earlier(group, group);
@@ -453,9 +446,9 @@ class ChannelWorker {
       const auto kept = [&](bool condition, float2 pair) {
         return is_in_level && condition ? float2{pair.x, pair.y} : float2{};
       };
-      const Patch& factors = decays.to_middle[level];
-      const Patch queries = operand(q, factors), keys = operand(k, factors);
-      Patch of_queries{}, of_keys{};
+      const GroupTile& factors = decays.to_middle[level];
+      const GroupTile queries = operand(q, factors), keys = operand(k, factors);
+      GroupTile of_queries{}, of_keys{};
       mma_tf32(of_queries.values, keys, kept(!is_later, e_later));
       mma_tf32(of_keys.values, keys,
                kept(true, {is_later ? n_earlier.x : n_later.x, is_later ? n_earlier.y : n_later.y}));
@@ -471,8 +464,8 @@ class ChannelWorker {
 
   // The pairs of this thread's two tokens with themselves and each other. For each row, gives what the latter adds to
   // the gradient of the second token's gate.
-  __device__ __forceinline__ float2 add_neighbours(Gradients& found, int group, const Patch& q, const Patch& k,
-                                                   const Patch& decays) const {
+  __device__ __forceinline__ float2 add_neighbours(Gradients& found, int group, const GroupTile& q, const GroupTile& k,
+                                                   const GroupTile& decays) const {
     const int first = first_column();
     const float2 e_row = reinterpret_cast<const float2&>(pairs(kQuerySide).at(group, group, first + 1, first));
     const float diagonal[] = {pairs(kQuerySide).at(group, group, first, first), e_row.y};
@@ -543,7 +536,7 @@ class ChannelWorker {
       }
       if (params_.a_log.data) {
         const Floats<8> raw = given.gates.unpack(params_.g.dtype);
-        rows.activation.with_form([&](const auto& activate) {
+        rows.activation.dispatch([&](const auto& activate) {
 #pragma unroll
           for (int index = 0; index < 8; ++index) grad_gates[index] *= activate(raw[index] + bias[index]).slope;
         });

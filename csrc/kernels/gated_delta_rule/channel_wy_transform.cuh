@@ -39,13 +39,6 @@ struct ChannelWyStorage {
 // A thread's share of 16 tokens by 16 channels.
 using Square = Accumulator<kSquare>;
 
-template <class ValueAt>
-__device__ __forceinline__ Square make_square(const ValueAt& value_at) {
-  Square square;
-  square.for_each([&](float& value, int half, int slot) { value = value_at(half, slot); });
-  return square;
-}
-
 // The gates of a square, not yet unpacked so that they can be in flight.
 class RawGates {
  public:
@@ -77,7 +70,7 @@ class RawGates {
   __device__ __forceinline__ Square unpack() const {
     Square square;
     with_elements(params_.g, [&]<class Element>(const Element*) {
-      square = make_square([&](int half, int slot) {
+      square = Square::of([&](int half, int slot) {
         const uint2 bits = pairs_[slot / 2 * 2 + half];
         if constexpr (sizeof(Element) == 4) {
           return __uint_as_float(slot % 2 ? bits.y : bits.x);
@@ -124,14 +117,14 @@ class PairSums {
   __device__ __forceinline__ void add_own(const Square& q, const Square& k, Square& from_start, Square& to_end,
                                           float (&whole)[4]) {
     Square of_block = from_start;
-    to_end = make_square([](int, int) { return 1.f; });
+    to_end = Square::of([](int, int) { return 1.f; });
     of_block.for_each(
         [&](float&, int half, int slot) { diagonal_[half] = fmaf(q(half, slot), k(half, slot), diagonal_[half]); });
 #pragma unroll
     for (int level = 0; level < kLaneLevels; ++level) {
       const bool is_later = lane_index() & kQuad << level;
       const Square to_middle =
-          make_square([&](int half, int slot) { return is_later ? from_start(half, slot) : to_end(half, slot); });
+          Square::of([&](int half, int slot) { return is_later ? from_start(half, slot) : to_end(half, slot); });
       const Operand queries = decayed(q, to_middle), keys = decayed(k, to_middle);
 #pragma unroll
       for (int half = 0; half < 2; ++half) add_eight(within_eight_[level][half], queries, keys, half, half);
@@ -143,7 +136,7 @@ class PairSums {
       });
     }
     const Square to_middle =
-        make_square([&](int half, int slot) { return half == 1 ? from_start(1, slot) : to_end(0, slot); });
+        Square::of([&](int half, int slot) { return half == 1 ? from_start(1, slot) : to_end(0, slot); });
     add_eight(across_halves_, decayed(q, to_middle), decayed(k, to_middle), 1, 0);
 #pragma unroll
     for (int slot = 0; slot < 4; ++slot) {
@@ -171,7 +164,7 @@ class PairSums {
     const int row = row_in_warp(0);
     const float diagonal[] = {side == 0 ? warp_reduce(diagonal_[0], kQuad) : 0.f,
                               side == 0 ? warp_reduce(diagonal_[1], kQuad) : 0.f};
-    const Square own = make_square([&](int half, int slot) {
+    const Square own = Square::of([&](int half, int slot) {
       const int column = first_column() + slot % 2, differing = row ^ column, index = 2 * side + slot % 2;
       if (slot / 2 != half) return half == 1 ? across_halves_[index] : 0.f;
       return column > row     ? 0.f
@@ -230,7 +223,7 @@ __device__ __forceinline__ void take_channels(ChannelWyStorage& smem, int step, 
   const auto unit_rows = [&](const KeyTile<kChannelKeyDim>& tile, int side) {
     Fragment<T, kSquare> given;
     ldmatrix<false>(given.pairs, matrix_row_address<false>(tile, warp_row(), step));
-    return make_square([&](int half, int slot) { return given(half, slot) * smem.to_unit[side][row_of(half)]; });
+    return Square::of([&](int half, int slot) { return given(half, slot) * smem.to_unit[side][row_of(half)]; });
   };
   const Square q = unit_rows(smem.inputs.q, 0), k = unit_rows(smem.inputs.k, 1);
   Square to_end;
@@ -307,7 +300,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 3)
 #pragma unroll 1
   for (int step = 0; step < kChannelKeyDim / kSquare; ++step) {
     Square decays = raw.unpack();
-    activation.with_form([&](const auto& activate) {
+    activation.dispatch([&](const auto& activate) {
       const PerColumn<kSquare> bias(reinterpret_cast<const float(*)[kSquare]>(smem.bias)[step]);
       decays.for_each([&](float& value, int, int slot) { value = Decay(activate(value + bias[slot])).factor; });
     });

@@ -30,9 +30,9 @@ class GateActivation {
   __device__ __forceinline__ GateActivation(const Params& params, int head)
       : params_(params), a_log_(load_or(params.a_log, head, 0)) {}
 
-  // Calls `use(activate)` with the one form that applies, so that many gates share the branch.
+  // Calls `use(activate)` with the activation that applies, so that many gates share the branch.
   template <class Use>
-  __device__ __forceinline__ void with_form(const Use& use) const {
+  __device__ __forceinline__ void dispatch(const Use& use) const {
     if (!params_.a_log.data) return use([](float x) { return Gate{x, 1}; });
     const float rate = fast_exp2(a_log_ * kLog2e), bound = params_.gate_lower_bound;
     if (bound < 0) {
@@ -50,7 +50,7 @@ class GateActivation {
 
   __device__ __forceinline__ Gate operator()(float x) const {
     Gate gate;
-    with_form([&](const auto& activate) { gate = activate(x); });
+    dispatch([&](const auto& activate) { gate = activate(x); });
     return gate;
   }
 
@@ -113,7 +113,7 @@ __device__ __forceinline__ EightDecays load_channel_gates(const Params& params, 
   const Floats<8> raw = RawEight::load(params.g, gate_index * key_dim + first).unpack(params.g.dtype);
   const Floats<8> bias = raw_bias.unpack(params.gate_bias.dtype);
   EightDecays gates;
-  activation.with_form([&](const auto& activate) {
+  activation.dispatch([&](const auto& activate) {
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
       const Decay decay(activate(raw[index] + bias[index]));

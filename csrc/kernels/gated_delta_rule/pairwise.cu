@@ -1,8 +1,8 @@
 // Short sequences that have no initial or final state, forward and backward, for either kind of gate.
 // With S = 0 and D = 0, the formulas of a chunk hold only products of two tokens, so nothing of size K x V is formed
-// and there is no workspace. All is float32, and the work grows with the longest sequence of a bundle.
+// and there is no workspace. All is float32, and the work grows with the longest sequence of a tile.
 //
-// Tiling:  a block takes a bundle of the short sequences among 32 adjacent tokens, one token for each lane, and the
+// Tiling:  a block takes a tile, the short sequences among 32 adjacent tokens, one token for each lane, and the
 //          value heads of one key head. A warp takes 16 key and 16 value features. A matrix of pairs is held by
 //          diagonals, so a token meets the one `distance` before it by a shuffle. Predicates keep sequences apart, and
 //          never a multiplication by zero, so that no NaN crosses a bound.
@@ -65,15 +65,15 @@ __device__ __forceinline__ void step_back(Floats<kSize>& keys, const Floats<kSiz
   keys = make_floats<kSize>([&](int index) { return earlier[index] * decays[index]; });
 }
 
-// The work of one block on one bundle.
+// The work of one block on one tile.
 template <class T>
-class Bundle {
+class PairwiseTile {
   using Slice = Floats<kFeatures>;
 
  public:
-  // Bit i of the masks tells whether token `first + i` starts one of the bundle's sequences, and whether it is in one.
-  __device__ __forceinline__ Bundle(const Params& params, SharedStorage& smem, int batch, int first, uint32_t starts,
-                                    uint32_t tokens, int key_head)
+  // Bit i of the masks tells whether token `first + i` starts one of the tile's sequences, and whether it is in one.
+  __device__ __forceinline__ PairwiseTile(const Params& params, SharedStorage& smem, int batch, int first,
+                                          uint32_t starts, uint32_t tokens, int key_head)
       : params_(params),
         smem_(smem),
         span_{batch, first, kWarpSize},
@@ -84,7 +84,7 @@ class Bundle {
     before_ = exists_ ? lane_ - (31 - __clz(starts & through_own)) : 0;
     after_ = exists_ ? (later ? __ffs(later) - 1 : kWarpSize) - lane_ - 1 : 0;
     farthest_ = warp_reduce(before_, kWarpSize, [](int a, int b) { return max(a, b); });
-    __syncthreads();  // the bundle before has been read
+    __syncthreads();  // the tile before has been read
     if (!params.normalize) return;
     const Slice q = queries<kFeatures>(), k = keys<kFeatures>();
     const float2 squares = total({dot(q, q), dot(k, k)});
@@ -331,11 +331,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     const int index = is_packed ? first + (__ffs(windows) - 1) * stride : 0;
     const Window window =
         is_packed ? chunking.window_table[index] : Window{1, (uint64_t{1} << params.sizes.tokens) - 1};
-    // If a window's sequences do not fit the lanes, the last one is a bundle of its own.
+    // If a window's sequences do not fit the lanes, the last one is a tile of its own.
     const int last = 31 - __clz(window.starts), begin = takes_rest ? last : __ffs(window.starts) - 1;
     takes_rest = window.tokens >> begin >> kWarpSize != 0;
     const uint32_t tokens = (takes_rest ? window.tokens & ((1u << last) - 1) : window.tokens) >> begin;
-    Bundle<T>(params, smem, is_packed ? 0 : first, index * kWindow + begin, window.starts >> begin, tokens, key_head)
+    PairwiseTile<T>(params, smem, is_packed ? 0 : first, index * kWindow + begin, window.starts >> begin, tokens,
+                    key_head)
         .run(params);
     if (!takes_rest) windows &= windows - 1;
   }

@@ -48,8 +48,8 @@ __device__ void list_sequences(const TableParams& params, int first, const IsLis
   const int sequence = present ? ranked[thread] : 0;
   const TokenSpan span = present ? checked_span(params, sequence) : TokenSpan{};
   const int my_chunks = ceil_div(span.length, kChunk), my_segments = present ? chunking.segments_in(span.length) : 0;
-  const int first_chunk = block_exclusive_sum(my_chunks, counts.chunks),
-            first_segment = block_exclusive_sum(my_segments, counts.segments);
+  const int first_chunk = block_exclusive_sum<kThreads>(my_chunks, counts.chunks),
+            first_segment = block_exclusive_sum<kThreads>(my_segments, counts.segments);
   // Bounds that fall somewhere further on can claim too many entries before their check fails.
   if (first_chunk < 0 || first_segment < 0) return;
   const Segment whole{span, first_chunk, sequence, 0, 1};
@@ -81,16 +81,8 @@ __device__ void fill_tables(const TableParams& params) {
 
 // The length of the sequence that starts with `token`, or 0 if none does.
 __device__ int length_from(const TableParams& params, int token) {
-  int low = 0, high = params.sequences;  // the last bound that is at most `token` lies in [low, high]
-  while (low < high) {
-    const int middle = (low + high + 1) / 2;
-    if (load(params.cu_seqlens, middle) <= token) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  const TokenSpan span = checked_span(params, low);
+  const auto is_later = [&](int bound) { return load(params.cu_seqlens, bound) > token; };
+  const TokenSpan span = checked_span(params, first_where({1, params.sequences + 1}, is_later) - 1);
   return span.first == token ? span.length : 0;
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/common/host/launch.cuh"
-#include "kernels/common/mma/fragment.cuh"
+#include "kernels/common/mma/online_softmax.cuh"
 #include "kernels/mla_decode/params.h"
 
 namespace torchweld::mla_decode {
@@ -154,57 +154,17 @@ class Block {
   uint32_t index_;
 };
 
-// The online softmax of a thread's two rows, or of its first, in powers of 2. The running max is updated only when a
-// score exceeds it by kRescaleThreshold, so that the output seldom needs rescaling.
+// The softmax of a thread's two rows, or of its first, over a KV split.
 template <int kHalves = 2>
-class OnlineSoftmax {
+class SplitSoftmax {
  public:
-  __device__ __forceinline__ OnlineSoftmax() {
-#pragma unroll
-    for (float& row_max : row_max_) row_max = -kInfinity;
-  }
-
   // Turns the scores of the keys from `first_key` into probabilities. The caller must multiply its output by `rescale`.
   template <int kStageKeys>
   __device__ __forceinline__ void update(const Params& params, const Block& block, const Split& split, int warp_row,
                                          int first_key, Accumulator<kStageKeys>& scores, float (&rescale)[kHalves]) {
-    constexpr float kRescaleThreshold = 6;
-    float unit = params.scale * kLog2e;
-    if (first_key + kStageKeys > split.length - params.queries + 1 || !(unit > 0)) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        const int end = block.visible_end(split, warp_row + row_in_warp(half)) - first_key - first_column();
-#pragma unroll
-        for (int slot = 0; slot < scores.kSlots; ++slot)
-          scores(half, slot) = column_distance(slot) < end ? scores(half, slot) * unit : -kInfinity;
-      }
-      unit = 1;
-    }
-    float tops[kHalves], finite[kHalves];
-    bool has_risen = false;
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      float pair[] = {scores(half, 0), scores(half, 1)};
-#pragma unroll
-      for (int slot = 2; slot < scores.kSlots; ++slot) pair[slot % 2] = fmaxf(pair[slot % 2], scores(half, slot));
-      tops[half] = fmaxf(pair[0], pair[1]) * unit;
-      has_risen |= tops[half] > row_max_[half] + kRescaleThreshold;
-      rescale[half] = 1;
-    }
-    if (__any_sync(kFullWarpMask, has_risen)) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        const float top = fmaxf(warp_reduce(tops[half], kQuad, Max{}), row_max_[half]);
-        rescale[half] = top == row_max_[half] ? 1.f : fast_exp2(row_max_[half] - top);
-        row_max_[half] = top;
-        sum_[half] *= rescale[half];
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) finite[half] = row_max_[half] == -kInfinity ? 0.f : row_max_[half];
-    scores.for_each([&](float& score, int half, int) {
-      if (half < kHalves) sum_[half] += score = fast_exp2(fmaf(score, unit, -finite[half]));
-    });
+    const auto visible = [&](int half) { return block.visible_end(split, warp_row + row_in_warp(half)) - first_key; };
+    const bool is_masked = first_key + kStageKeys > split.length - params.queries + 1;
+    softmax_.update(scores, params.scale * kLog2e, is_masked, visible, rescale);
   }
 
   // Gives the factors that normalise the output.
@@ -212,22 +172,15 @@ class OnlineSoftmax {
                                            float (&factors)[kHalves]) const {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const float total = warp_reduce(sum_[half], kQuad);
-      factors[half] = total == 0 ? 0.f : fast_reciprocal(total);
-      if (writes_lse && lane_index() % kQuad == 0)
-        block.write_lse(split, warp_row + row_in_warp(half), row_max_[half] + fast_log2(total));
+      factors[half] = softmax_.finalize(half, [&](float log2_lse) {
+        if (writes_lse && lane_index() % kQuad == 0) block.write_lse(split, warp_row + row_in_warp(half), log2_lse);
+      });
     }
   }
 
  private:
-  float row_max_[kHalves], sum_[kHalves] = {};
+  LazyOnlineSoftmax<kHalves> softmax_;
 };
-
-template <class... Accumulators>
-__device__ __forceinline__ void rescale_rows(const float (&factors)[2], Accumulators&... sums) {
-  if (__all_sync(kFullWarpMask, factors[0] == 1 && factors[1] == 1)) return;
-  (sums.for_each([&](float& value, int half, int) { value *= factors[half]; }), ...);
-}
 
 // Eight adjacent threads start copying one row of a tile, from the features of `source` that start at `first_feature`.
 // A null `source` gives zeros.

@@ -73,7 +73,7 @@ __device__ __forceinline__ void combine_share(const Params& params, const Block&
     Vector<T>::pack(sums).store(static_cast<T*>(params.out) + 8 * (int64_t{split.request} * in_split + vector));
     if (vector == row * in_row) params.lse[params.lse_index(split.request, row)] = (top + fast_log2(total)) * kLn2;
   };
-  constexpr int kVectors = kInFlight / kSplits;
+  constexpr int kVectors = kSplits == 2 ? 4 : 1;  // Half of a block's tile of results is then in flight at once.
   const int step = kThreads >> split_bits;
 #pragma unroll 1
   for (int first = begin + threadIdx.x / kWarpSize * vector_lanes; first < end; first += kVectors * step) {

@@ -114,10 +114,7 @@ RowPlan plan_launch(const Variant& variant, int rows, int width, const Gpu& gpu,
   const int max_threads_per_row = variant.reductions() > 0 ? resident : std::min(resident, kDefaultRowBlock);
   RowPlan plan = plan_rows(rows, width, variant.layout, max_threads_per_row, resident, gpu.num_sms);
   if (plan.slices > 1 && variant.reductions() > 0) {
-    // synccheck faults in some launches of large clusters that reduce twice. No model has such unaligned rows.
-    constexpr int kWideRow = 16384;
-    const bool avoids_cluster = variant.layout.is_scalar && variant.reductions() > 1 && width > kWideRow;
-    const int max_slices = avoids_cluster ? 1 : max_cluster_size();
+    const int max_slices = max_cluster_size();
     if (plan.slices <= max_slices) return plan_cluster(variant, rows, width, gpu.num_sms, max_slices);
     plan = plan_rows(rows, width, variant.layout, kDefaultRowBlock, resident, gpu.num_sms);
     plan.reduce_scope = ReduceScope::kWorkspace;

@@ -56,6 +56,7 @@ class NormThread : public RowThread<T, kColumns, kScalar, sums_of(kFormula, kBac
       loader.take(inputs);
       visit(row, inputs);
     }
+    if constexpr (kVariant.reductions() > 0) this->finish_reductions();
   }
 
   // Turns each thread's sums over its columns into means over the row. False if that takes another launch.

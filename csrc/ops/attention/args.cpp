@@ -115,8 +115,8 @@ Status Args::can_implement(const Backend& candidate) const {
            supported_if(std::max(q.size(0), q.size(2)) <= 65535, "it takes a batch and heads up to 65535");
   }
   return common & dtype_is_16_bit(dtype()) &
-         supported_if(std::max(key_dim(), v.size(3)) <= 256, "it takes key/value head sizes up to 256, not ", key_dim(),
-                      "/", v.size(3));
+         supported_if(std::max(key_dim(), v.size(3)) <= kMaxHeadDim, "it takes key/value head sizes up to ",
+                      kMaxHeadDim, ", not ", key_dim(), "/", v.size(3));
 }
 
 Geometry Args::geometry() const {

@@ -9,6 +9,7 @@
 #include "kernels/attention/mask_plan.h"
 #include "kernels/attention/params.h"
 #include "ops/attention/args.h"
+#include "ops/attention/device_geometry.h"
 #include "ops/attention/large_head.h"
 #include "ops/attention/listed_keys.h"
 
@@ -32,18 +33,14 @@ HeadTensor operand(const Tensor& tensor) {
 // Owns what the kernels read, where that is not the caller's own tensor.
 struct Inputs {
   Tensor q, k, v, q_rope, k_rope;
-  Tensor cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, key_lists;
+  DeviceGeometry geometry;
+  Tensor key_lists;
   Params params;
   MaskShape mask_shape{};
   MaskParams mask{};
 
   Inputs(const Args& args, const OptionalTensor& indices, const Tensor& out, const Tensor& lse)
-      : v(with_aligned_heads(args.v)),
-        cu_seqlens_q(contiguous_or_undefined(args.cu_seqlens_q)),
-        cu_seqlens_k(contiguous_or_undefined(args.cu_seqlens_k)),
-        seqused_k(contiguous_or_undefined(args.seqused_k)),
-        leftpad_k(contiguous_or_undefined(args.leftpad_k)),
-        key_lists(contiguous_or_undefined(indices)) {
+      : v(with_aligned_heads(args.v)), geometry(args), key_lists(contiguous_or_undefined(indices)) {
     const bool joins = args.has_rope() && !reads_rope_in_place(args);
     q = with_aligned_heads(joins ? at::cat({args.q, *args.q_rope}, 3) : args.q);
     k = with_aligned_heads(joins ? at::cat({args.k, args.k_rope->expand({-1, -1, args.k.size(2), -1})}, 3) : args.k);
@@ -52,18 +49,13 @@ struct Inputs {
       k_rope = with_aligned_heads(*args.k_rope);
     }
 
-    Geometry geometry = args.geometry();
-    geometry.cu_seqlens_q = any_indices(cu_seqlens_q);
-    geometry.cu_seqlens_k = any_indices(cu_seqlens_k);
-    geometry.seqused_k = any_indices(seqused_k);
-    geometry.leftpad_k = any_indices(leftpad_k);
     params = {.dtype = dtype_of(out),
               .sizes = {.q_heads = static_cast<int>(q.size(2)),
                         .k_heads = static_cast<int>(k.size(2)),
                         .key_dim = static_cast<int>(args.key_dim()),
                         .main_dim = static_cast<int>(q.size(3)),
                         .value_dim = static_cast<int>(v.size(3))},
-              .geometry = geometry,
+              .geometry = geometry.get(),
               .q = {operand(q), operand(q_rope)},
               .k = {operand(k), operand(k_rope)},
               .v = operand(v),
@@ -93,15 +85,15 @@ struct Inputs {
  private:
   // The band and the padding become part of the mask, so the main kernels see whole sequences.
   void describe_mask(const Args& args) {
-    const Geometry geometry = mask.geometry = params.geometry;
-    params.geometry = {.batch = geometry.batch,
-                       .q_tokens = geometry.q_tokens,
-                       .k_tokens = geometry.k_tokens,
+    const Geometry given = mask.geometry = params.geometry;
+    params.geometry = {.batch = given.batch,
+                       .q_tokens = given.q_tokens,
+                       .k_tokens = given.k_tokens,
                        .band = {Band::kOpen, Band::kOpen},
                        .dilation = 1,
                        .packed_sequences = -1};
     if (key_lists.defined()) {
-      mask_shape = {geometry.batch, static_cast<int>(key_lists.size(2))};
+      mask_shape = {given.batch, static_cast<int>(key_lists.size(2))};
       mask.lists = {any_indices(key_lists), static_cast<int>(key_lists.size(3))};
       return;
     }
@@ -109,8 +101,8 @@ struct Inputs {
     const auto stride = [&](int axis) { return booleans.size(axis) == 1 ? 0 : booleans.stride(axis); };
     mask.booleans = {static_cast<const uint8_t*>(booleans.const_data_ptr()), stride(0), stride(1), stride(2),
                      stride(3)};
-    const bool is_padded = seqused_k.defined() || leftpad_k.defined();
-    mask_shape = {stride(0) != 0 || is_padded ? geometry.batch : 1, stride(1) != 0 ? params.sizes.q_heads : 1};
+    const bool is_padded = is_given(args.seqused_k) || is_given(args.leftpad_k);
+    mask_shape = {stride(0) != 0 || is_padded ? given.batch : 1, stride(1) != 0 ? params.sizes.q_heads : 1};
   }
 };
 

@@ -1,5 +1,6 @@
 // Attention with head sizes above 256 on CUDA tensors: workspaces and launches.
 #include "kernels/attention/sm90/large_head/params.h"
+#include "ops/attention/device_geometry.h"
 #include "ops/attention/large_head.h"
 #include "ops/common/cuda.h"
 
@@ -9,24 +10,13 @@ namespace {
 // Owns what the kernels read, where that is not the caller's own tensor.
 struct KernelInputs {
   Tensor q, k, v;
-  Tensor cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k;
+  DeviceGeometry geometry;
   Params params;
 
   KernelInputs(const Args& args, const Tensor& out, const Tensor& lse)
-      : q(with_aligned_heads(args.q)),
-        k(with_aligned_heads(args.k)),
-        v(with_aligned_heads(args.v)),
-        cu_seqlens_q(contiguous_or_undefined(args.cu_seqlens_q)),
-        cu_seqlens_k(contiguous_or_undefined(args.cu_seqlens_k)),
-        seqused_k(contiguous_or_undefined(args.seqused_k)),
-        leftpad_k(contiguous_or_undefined(args.leftpad_k)) {
-    Geometry geometry = args.geometry();
-    geometry.cu_seqlens_q = any_indices(cu_seqlens_q);
-    geometry.cu_seqlens_k = any_indices(cu_seqlens_k);
-    geometry.seqused_k = any_indices(seqused_k);
-    geometry.leftpad_k = any_indices(leftpad_k);
+      : q(with_aligned_heads(args.q)), k(with_aligned_heads(args.k)), v(with_aligned_heads(args.v)), geometry(args) {
     params = {.dtype = dtype_of(out),
-              .geometry = geometry,
+              .geometry = geometry.get(),
               .rows = RowLayout::of(static_cast<int>(q.size(2)), static_cast<int>(k.size(2))),
               .key_dim = static_cast<int>(q.size(3)),
               .value_dim = static_cast<int>(v.size(3)),

@@ -5,7 +5,7 @@
 
 namespace torchweld::attention::large_head {
 
-inline bool is_needed(const Args& args) { return std::max(args.key_dim(), args.v.size(3)) > 256; }
+inline bool is_needed(const Args& args) { return std::max(args.key_dim(), args.v.size(3)) > kMaxHeadDim; }
 
 inline Status can_implement(const Args& args) {
   const int64_t sequences = args.is_packed() ? args.cu_seqlens_q->size(0) : args.q.size(0);

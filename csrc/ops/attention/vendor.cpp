@@ -18,7 +18,7 @@ bool is_one_launch(const Args& args) {
   const int64_t queries = args.q.size(1), keys = args.k.size(1);
   const bool is_whole = !args.is_packed() && !is_given(args.seqused_k) && !is_given(args.leftpad_k);
   const bool is_causal = args.right == 0 && queries == keys;
-  return is_whole && !is_given(args.mask) && (args.left < 0 || args.left >= keys - 1) &&
+  return is_whole && !is_given(args.mask) && !has_window(args) &&
          (is_causal || args.right < 0 || args.right >= queries - 1);
 }
 
@@ -106,7 +106,8 @@ SequenceBounds::SequenceBounds(const Args& args) {
       return std::tuple(wide.slice(0, 0, -1), wide.slice(0, 1));
     };
     std::tie(q_begin, q_end) = checked(*args.cu_seqlens_q, queries, "cu_seqlens_q");
-    std::tie(k_begin, k_end) = checked(*args.cu_seqlens_k, keys, "cu_seqlens_k");
+    std::tie(k_begin, k_end) =
+        shares_bounds(args) ? std::tuple(q_begin, q_end) : checked(*args.cu_seqlens_k, keys, "cu_seqlens_k");
     return;
   }
   const auto filled = [&](int64_t value) {

@@ -12,6 +12,13 @@ namespace torchweld::attention {
 constexpr double kLogOfZero = -std::numeric_limits<double>::infinity();
 constexpr double kHugeLse = 1e30;  // This makes every weight of a query 0 in backward.
 
+inline bool has_window(const Args& args) { return args.left >= 0 && args.left < args.k.size(1) - 1; }
+
+// Whether the host can tell that each packed sequence has the same tokens as queries and as keys.
+inline bool shares_bounds(const Args& args) {
+  return args.is_packed() && args.q.size(1) == args.k.size(1) && args.cu_seqlens_q->is_set_to(*args.cu_seqlens_k);
+}
+
 // The checked bounds of each packed sequence, or of each batch entry within its own row. Tensors are int64 vectors.
 struct SequenceBounds {
   Tensor q_begin, q_end, k_begin, k_end;

@@ -42,8 +42,7 @@ std::vector<Strip> find_strips(const Args& args) {
   const auto sequences =
       knows_sequences ? args.read_sequences(geometry) : std::vector{Sequence{0, 0, queries, 0, keys}};
   Band band = geometry.band;
-  if (args.is_packed() && !knows_sequences && !(queries == keys && args.cu_seqlens_q->is_set_to(*args.cu_seqlens_k)))
-    band.left = band.right = Band::kOpen;
+  if (args.is_packed() && !knows_sequences && !shares_bounds(args)) band.left = band.right = Band::kOpen;
   if (is_given(args.seqused_k)) band.left = Band::kOpen;  // A shorter row moves the band towards the first key.
 
   // A strip must fill a GPU, but a longer one has more masked pairs. The CPU needs no more than a few tiles.

@@ -48,17 +48,20 @@ struct VarlenBatch {
   std::vector<std::pair<int64_t, VarlenCall>> launches;  // Each comes with the number of its first sequence.
 };
 
-bool has_window(const Args& args) { return args.left >= 0 && args.left < args.k.size(1) - 1; }
-
-VarlenBatch gather_batch(const Args& args, const SdpaCall& whole) {
-  constexpr int64_t kMostSequences = 65535, kKeysPerSplit = 64;
+// Gives the queries and the keys that take part. Each step here is a launch, which small heads do not hide.
+std::pair<GatheredTokens, GatheredTokens> gather_tokens(const Args& args) {
   const int64_t batch = args.q.size(0), queries = args.q.size(1), keys = args.k.size(1);
-  const bool is_causal = args.right == 0;
+  auto [q_begin, q_end, k_begin, k_end] = SequenceBounds(args);
+  Tensor q_length = q_end - q_begin;
+  if (shares_bounds(args)) {
+    const auto [lengths, order] = q_length.sort(/*stable=*/true, 0, /*descending=*/true);
+    const GatheredTokens tokens(q_begin.take(order), lengths, queries);
+    return {tokens, tokens};
+  }
 
   // The queries that see no key are the first of their sequence. They are left out, as are keys without queries.
-  auto [q_begin, q_end, k_begin, k_end] = SequenceBounds(args);
-  Tensor k_length = (k_end - k_begin).clamp_min_(0), q_length = q_end - q_begin;
-  q_length = is_causal ? at::minimum(q_length, k_length) : q_length * (k_length > 0);
+  Tensor k_length = (k_end - k_begin).clamp_min_(0);
+  q_length = args.right == 0 ? at::minimum(q_length, k_length) : q_length * (k_length > 0);
   k_length = k_length * (q_length > 0);
   q_begin = q_end - q_length, k_begin = k_end - k_length;
   if (args.is_packed()) {
@@ -68,18 +71,24 @@ VarlenBatch gather_batch(const Args& args, const SdpaCall& whole) {
     const Tensor entry = at::arange(batch, q_begin.options());
     q_begin.add_(entry, queries), k_begin.add_(entry, keys);
   }
+  return {{q_begin, q_length, batch * queries}, {k_begin, k_length, batch * keys}};
+}
 
-  VarlenBatch gathered{{q_begin, q_length, batch * queries}, {k_begin, k_length, batch * keys}};
+VarlenBatch gather_batch(const Args& args, const SdpaCall& whole) {
+  constexpr int64_t kMostSequences = 65535, kKeysPerSplit = 64;
+  const int64_t batch = args.q.size(0), queries = args.q.size(1), keys = args.k.size(1);
+  const auto [gathered_queries, gathered_keys] = gather_tokens(args);
+  VarlenBatch gathered{gathered_queries, gathered_keys};
   const auto of_keys = [&](const Tensor& x) { return with_repeated_heads(gathered.keys.gather(x), args.q.size(2)); };
   const Tensor q = gathered.queries.gather(whole.q), k = of_keys(whole.k), v = of_keys(whole.v);
-  const int64_t sequences = std::min(q_length.size(0), batch * queries);
+  const int64_t sequences = std::min(gathered.queries.bounds.size(0) - 1, batch * queries);
   for (int64_t first = 0, count; first < sequences; first += count) {
     const int64_t longer = args.is_packed() ? first + 1 : 1;
     count = std::min({sequences - first, args.is_packed() ? 4 * longer : batch, kMostSequences});
     gathered.launches.emplace_back(
         first, VarlenCall{q, k, v, gathered.queries.bounds.narrow(0, first, count + 1),
                           gathered.keys.bounds.narrow(0, first, count + 1), queries / longer,
-                          ceil_div(keys, longer * kKeysPerSplit), is_causal,
+                          ceil_div(keys, longer * kKeysPerSplit), /*is_causal=*/args.right == 0,
                           has_window(args) ? std::optional(args.left + 1) : std::nullopt, whole.scale});
   }
   return gathered;
@@ -91,8 +100,7 @@ bool suits_varlen(const Args& args) {
   // A padded call that is not causal has little to skip, and is quicker with a bias on its keys.
   const bool suits_band = args.right == 0 || (args.is_packed() && args.left < 0 && args.right < 0);
   // The kernel's backward places a window wrongly in a sequence that has more keys than queries.
-  const bool has_no_more_keys =
-      args.is_packed() ? args.cu_seqlens_q->is_set_to(*args.cu_seqlens_k) : args.k.size(1) <= args.q.size(1);
+  const bool has_no_more_keys = args.is_packed() ? shares_bounds(args) : args.k.size(1) <= args.q.size(1);
   if (has_window(args) && !has_no_more_keys) return false;
   const bool has_sequences = !args.is_packed() || args.cu_seqlens_q->size(0) > 1;
   const bool fits_int32 = args.q.size(0) * std::max(args.q.size(1), args.k.size(1)) <= Band::kOpen;

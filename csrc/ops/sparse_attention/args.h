@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "kernels/attention/geometry.h"
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
 
@@ -70,12 +71,12 @@ struct Args {
   }
 
   // Wide heads go to the gather kernels, and the others to attention's kernels with a mask.
-  bool is_gathered() const { return q.size(3) > 256; }
+  bool is_gathered() const { return q.size(3) > attention::kMaxHeadDim; }
 
   // The mask takes a few bits for each query and key, so only a limit on the keys keeps its memory near that of q.
   Status can_mask() const {
     const int64_t key_dim = q.size(3), dim_v = is_given(v) ? v->size(3) : head_dim_v.value_or(key_dim);
-    return supported_if(std::min(key_dim, dim_v) > 0 && std::max(key_dim, dim_v) <= 256,
+    return supported_if(std::min(key_dim, dim_v) > 0 && std::max(key_dim, dim_v) <= attention::kMaxHeadDim,
                         "it takes key/value head sizes from 1 to 256, not ", key_dim, "/", dim_v) &
            supported_if(kv.size(1) > 0 && kv.size(1) <= 1 << 18, "it takes from 1 to 2^18 keys") &
            supported_if(static_cast<float>(scale) > 0, "it needs a positive scale") &

@@ -81,11 +81,11 @@ class Backward {
 
  private:
   struct Step : BackwardStep {
-    int run_number;  // of the mask's strip
+    int run_number;  // of the mask's block row
   };
 
   __device__ __forceinline__ TileRun run_of(const Step& step) const {
-    return smem_.mask.strip.run(params_.mask, step.run_number);
+    return smem_.mask.block_row.run(params_.mask, step.run_number);
   }
 
   __device__ __forceinline__ void advance(Step& step) const {
@@ -99,7 +99,7 @@ class Backward {
   __device__ __forceinline__ auto masking(const Step& step, int first_query) const {
     if constexpr (kHasMask) {
       if (!run_of(step).is_partial()) return KeptSlots{0, false};
-      const int64_t tile = smem_.mask.strip.first_tile(params_.mask) + step.row_tile;
+      const int64_t tile = smem_.mask.block_row.first_tile(params_.mask) + step.row_tile;
       const uint32_t word =
           params_.mask.bits[tile * TiledMask::kBackwardTileWords + threadIdx.x % (kKeyWarps * kWarpSize)];
       return KeptSlots{word >> (first_query - step.first_query()) / kQuad};

@@ -76,8 +76,8 @@ __global__ void __launch_bounds__(kThreads, 1) forward_sm80(const __grid_constan
       const int first_key = key_at(step);
       uint2 kept{};
       if constexpr (kHasMask) {
-        kept = ForwardBits(params.mask, smem.mask.strip, warp_row).at(cursor);
-        cursor.advance(params.mask, smem.mask.strip);
+        kept = ForwardBits(params.mask, smem.mask.block_row, warp_row).at(cursor);
+        cursor.advance(params.mask, smem.mask.block_row);
       }
       if (step + 1 < item.steps) load_keys(step + 1);
       Accumulator<kBlockN> scores{};

@@ -107,7 +107,7 @@ class BackwardBlock {
         if constexpr (kHasMask) {
           item.mask.load(params_.mask, item);
           item.row_tiles = item.mask.row_tiles();
-          visited_tiles = item.mask.strip.visited_tiles;
+          visited_tiles = item.mask.block_row.visited_tiles;
         }
         item.steps = visited_tiles * params_.plan.heads_per_item;
         item.inner_heads = has_pass_for_each_head(item) ? 1 : params_.plan.heads_per_item;
@@ -224,13 +224,13 @@ class BackwardBlock {
   __device__ __forceinline__ void follow_mask(const Item& item, int inner_heads, BackwardStep& step, const Take& take) {
     constexpr DqTarget kTarget = DqTarget::kAccumulator;
     const TiledMask& mask = params_.mask;
-    const uint32_t first_tile = uniform(item.mask.strip.first_tile(mask));
+    const uint32_t first_tile = uniform(item.mask.block_row.first_tile(mask));
     const auto bits_of = [&](int row_tile) {
       const uint32_t* words = mask.bits + uint64_t{first_tile + row_tile} * TiledMask::kBackwardTileWords;
       return KeptSlots{words[kWide ? cluster_rank() * kWarpgroupThreads + thread_in_warpgroup() : threadIdx.x]};
     };
     int run_number = 0;
-    TileRun run = read_run<true>(mask, item.mask.strip, 0);
+    TileRun run = read_run<true>(mask, item.mask.block_row, 0);
     const KeptSlots first_bits = run.is_partial() ? bits_of(step.row_tile) : KeptSlots{~0u};
     wait_for_keys();
     if (uniform(item.mask.unseen_keys.any())) clear_unseen_keys(item);
@@ -238,10 +238,10 @@ class BackwardBlock {
 #pragma unroll 1
     while (true) {
       if (step.row_tile < run.begin) {
-        run = read_run<true>(mask, item.mask.strip, ++run_number);
+        run = read_run<true>(mask, item.mask.block_row, ++run_number);
         if (run.end() == 0) {
           if (!step.start_pass(inner_heads, params_.plan.heads_per_item)) return;
-          run = read_run<true>(mask, item.mask.strip, run_number = 0);
+          run = read_run<true>(mask, item.mask.block_row, run_number = 0);
         }
         step.row_tile = run.end() - 1;
       }

@@ -144,7 +144,7 @@ class Forward {
                full_barrier);
       }
       if constexpr (kHasMask) {
-        cursor.advance(params_.mask, item.mask.strip);
+        cursor.advance(params_.mask, item.mask.block_row);
         previous_key = std::exchange(key, cursor.tile * kBlockN);
       } else {
         key += kBlockN;
@@ -168,7 +168,7 @@ class Forward {
         fence_proxy_async();
       }
       smem_.values_cleared[stage].arrive();
-      cursor.advance(params_.mask, item.mask.strip);
+      cursor.advance(params_.mask, item.mask.block_row);
     }
   }
 
@@ -307,7 +307,7 @@ class Forward {
     Accumulator<kHeadDimV> out{};
 
     if (steps > 0) {
-      const ForwardBits bits(params_.mask, item.mask.strip, first_row);
+      const ForwardBits bits(params_.mask, item.mask.block_row, first_row);
       KeyTileCursor cursor = item.mask.first.as_uniform();
       Accumulator<kBlockN> scores;
       Accumulator<kHeadDimV> unused{};
@@ -318,7 +318,7 @@ class Forward {
       queries.finish_softmax(false, scores, cursor.tile * kBlockN, probs, unused);
 #pragma unroll 1
       for (int step = 1; step < steps;) {
-        cursor.advance<true>(params_.mask, item.mask.strip);
+        cursor.advance<true>(params_.mask, item.mask.block_row);
         const int step_to_tile = cursor.tile - step, end = min(cursor.run.end() - step_to_tile, steps - 1);
         bool is_done;
         if (kHasSoftcapOrDropout || params_.row_maxima || step >= end) {

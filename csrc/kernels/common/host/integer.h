@@ -44,4 +44,14 @@ struct Range {
   }
 };
 
+// The first index of the range for which `holds` is true, or its end. Once true, it must stay so.
+template <class Predicate>
+TORCHWELD_HOST_DEVICE int first_where(Range range, const Predicate& holds) {
+  while (range.begin < range.end) {
+    const int middle = range.begin + (range.end - range.begin) / 2;
+    range = holds(middle) ? Range{range.begin, middle} : Range{middle + 1, range.end};
+  }
+  return range.begin;
+}
+
 }  // namespace torchweld

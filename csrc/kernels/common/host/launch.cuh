@@ -25,7 +25,6 @@ struct Grid {
   // Programmatic dependent launch (PDL), from capability 9.0: the kernel may start before the previous one ends, and
   // must call `pdl_wait`.
   bool uses_pdl = false;
-  bool is_cooperative = false;  // no block starts until there is room for all
 };
 
 __device__ __forceinline__ void pdl_wait() {
@@ -58,6 +57,9 @@ inline cudaError_t allow_max_smem(const void* kernel) {
   TORCHWELD_TRY(cudaGetDevice(&device));
   if (allowed.contains({kernel, device})) return cudaSuccess;
   TORCHWELD_TRY(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  cudaFuncAttributes attributes{};
+  TORCHWELD_TRY(cudaFuncGetAttributes(&attributes, kernel));
+  limit -= static_cast<int>(attributes.sharedSizeBytes);
   TORCHWELD_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
   allowed.emplace(kernel, device);
   return cudaSuccess;
@@ -66,11 +68,10 @@ inline cudaError_t allow_max_smem(const void* kernel) {
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
                    const std::type_identity_t<Parameters>&... arguments) {
-  constexpr int kDefaultSmemLimit = 48 * 1024;
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > std::numeric_limits<int>::max()) return cudaErrorInvalidConfiguration;
-  if (grid.smem_bytes > kDefaultSmemLimit) TORCHWELD_TRY(allow_max_smem(reinterpret_cast<const void*>(kernel)));
-  cudaLaunchAttribute attributes[3];
+  if (grid.smem_bytes > 0) TORCHWELD_TRY(allow_max_smem(reinterpret_cast<const void*>(kernel)));
+  cudaLaunchAttribute attributes[2];
   unsigned count = 0;
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -79,10 +80,6 @@ cudaError_t launch(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t
   if (grid.uses_pdl && has_hopper_code(reinterpret_cast<const void*>(kernel))) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.is_cooperative) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
   }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),

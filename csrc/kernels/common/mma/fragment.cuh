@@ -37,6 +37,13 @@ struct Accumulator {
 #pragma unroll
     for (int index = 0; index < Columns / 2; ++index) visit(values[index], index / 2 % 2, index / 4 * 2 + index % 2);
   }
+
+  template <class ValueAt>
+  __device__ __forceinline__ static Accumulator of(const ValueAt& value_at) {
+    Accumulator filled;
+    filled.for_each([&](float& value, int half, int slot) { value = value_at(half, slot); });
+    return filled;
+  }
 };
 
 // The A operand of an MMA, in 16 bits.

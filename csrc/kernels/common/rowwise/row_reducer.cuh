@@ -86,6 +86,15 @@ class RowReducer {
 #endif
   }
 
+  // The whole block must call, after its last sums. No block may exit while a peer still accesses its shared memory.
+  __device__ __forceinline__ void close() const {
+#if __CUDA_ARCH__ >= 900
+    if (plan_.reduce_scope != ReduceScope::kCluster) return;
+    cluster_arrive_relaxed();
+    cluster_wait();
+#endif
+  }
+
   // All threads of a row get the same bits. The rows of a block do not wait for each other.
   __device__ __forceinline__ Floats<kSums> reduce(const Floats<kSums>& of_thread) {
     const uint32_t set = reduction_ % 2 * kBlockBytes;

@@ -94,6 +94,9 @@ class RowThread {
                                               : reducer_.reduce(of_thread);
   }
 
+  // The whole block calls this after its last `row_reduce`.
+  __device__ __forceinline__ void finish_reductions() const { reducer_.close(); }
+
   // The whole block calls this before `store_partials` if some rows may have been reduced twice.
   __device__ __forceinline__ void equalize_barriers() const { reducer_.equalize_barriers(iterations()); }
 

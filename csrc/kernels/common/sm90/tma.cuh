@@ -56,15 +56,15 @@ class TmaView {
     }
   }
 
-  // Multicasts head 0 of a box to the same address in several CTAs of a cluster. `blocks` has a bit for each rank, and
-  // each CTA's own barrier counts its bytes.
-  __device__ __forceinline__ void multicast_box(uint32_t destination, int token, int feature, Barrier& barrier,
-                                                uint16_t blocks) const {
+  // Multicasts a box to the same address in several CTAs of a cluster, by default the first two. `blocks` has a bit for
+  // each rank, and each CTA's own barrier counts its bytes.
+  __device__ __forceinline__ void multicast_box(uint32_t destination, int token, int head, int feature,
+                                                Barrier& barrier, uint16_t blocks = 0b11) const {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
-        "[%1, {%2, 0, %3, %4, %5}], [%6], %7;" ::"r"(destination),
-        "l"(descriptor_), "r"(feature), "r"(token_offset_ + token), "r"(low_), "r"(high_), "r"(barrier.address()),
-        "h"(blocks)
+        "[%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+        "l"(descriptor_), "r"(feature), "r"(head), "r"(token_offset_ + token), "r"(low_), "r"(high_),
+        "r"(barrier.address()), "h"(blocks)
         : "memory");
   }
 

@@ -3,9 +3,8 @@
 // Tiling:  a block keeps 256 columns, which are the heads of 4 to 16 queries, and loops over its share of their
 //          candidates in tiles of 64 keys, as rows. The columns are ordered so that all heads of a query fall to one
 //          lane of a quad, which sums them without a shuffle.
-// Roles:   one warpgroup, of which one thread also loads the keys by TMA. It sums one half of the columns under the
-// GEMM
-//          of the other half. Two blocks share an SM, so one runs while the other starts.
+// Roles:   one warpgroup, of which one thread also loads the keys by TMA. It sums one half of the columns under
+//          the GEMM of the other half. Two blocks share an SM, so one runs while the other starts.
 // Memory:  64 KB of queries, and three stages of 16 KB of keys. The weights stay in registers.
 #include "kernels/common/sm90/gemm.cuh"
 #include "kernels/common/sm90/tma.cuh"

@@ -25,7 +25,6 @@ using Scores = Pack<uint32_t, 8>;
 struct SharedStorage {
   alignas(16) int bins[kBins];
   uint64_t ranks[kCapacity];
-  BlockScan<kThreads> scan;
   int collected, found_digit, found_count, found_wanted;
 
   __device__ __forceinline__ uint32_t* bitmap() { return reinterpret_cast<uint32_t*>(this + 1); }
@@ -75,7 +74,7 @@ class Selector {
       if (rank >= lowest_) atomicOr(&smem_.bitmap()[column_in(rank) / 32], 1u << column_in(rank) % 32);
     }
     __syncthreads();
-    list_set_bits(smem_.bitmap(), words_, first_key, list, smem_.bins, smem_.scan);
+    list_set_bits<kThreads>(smem_.bitmap(), words_, first_key, list, smem_.bins);
   }
 
  private:
@@ -112,10 +111,10 @@ class Selector {
     __syncthreads();
     count_digits();
     __syncthreads();
-    int own = 0, total;
+    int own = 0, total = 0;
 #pragma unroll
     for (const int count : Bins::load(smem_.bins + first_bin).elements) own += count;
-    int wanted = wanted_ - smem_.scan.exclusive_sum(own, total);
+    int wanted = wanted_ - block_exclusive_sum<kThreads>(own, total);
     if (wanted > 0 && wanted <= own) {
       int digit = first_bin + kBins / kThreads - 1;
       while (smem_.bins[digit] < wanted) wanted -= smem_.bins[digit--];
@@ -188,15 +187,7 @@ __global__ void find_first_keys(const __grid_constant__ Params params) {
     assert(bound(index) % params.ratio == 0 && "each length in cu_seqlens must be a multiple of ratio");
   }
   if (index >= params.tokens) return;
-  int document = 0;
-  for (int last = params.documents; document < last;) {
-    const int middle = (document + last + 1) / 2;
-    if (bound(middle) <= index) {
-      document = middle;
-    } else {
-      last = middle - 1;
-    }
-  }
+  const int document = first_where({1, params.documents + 1}, [&](int later) { return bound(later) > index; }) - 1;
   first_key_of(params, index) = document == params.documents ? params.keys : bound(document) / params.ratio;
 }
 

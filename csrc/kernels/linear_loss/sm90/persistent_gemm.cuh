@@ -93,8 +93,8 @@ __device__ __forceinline__ void load_tiles(const Problem& problem, GemmStorage& 
 #pragma unroll
         for (int box = 0; box < (kMnMajor ? 2 : 1); ++box) {
           const int across = column + (own + box) * kSubtileColumns, down = row + box * kWarpgroupRows;
-          right.multicast_box(smem.right[stage][own + box].address(), kMnMajor ? depth : across,
-                              kMnMajor ? across : depth, full_barrier, 0b11);
+          right.multicast_box(smem.right[stage][own + box].address(), kMnMajor ? depth : across, 0,
+                              kMnMajor ? across : depth, full_barrier);
           left.load_box(smem.left[stage][box].address(), kMnMajor ? depth : down, 0, kMnMajor ? down : depth,
                         full_barrier);
         }

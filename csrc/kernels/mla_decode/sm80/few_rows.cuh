@@ -27,7 +27,7 @@ struct FewRows {
                                                  SharedStorage& smem, KvPipeline<Stage, kThreads>& pipeline) {
     const int warp_row = warp_index() / kSplitKWarps * 16;
     const Fragment<T, kDepth> queries[] = {load_queries<T, kDepth>(params, block, split, warp_row, warp_row + 8)};
-    OnlineSoftmax softmax;
+    SplitSoftmax softmax;
     Accumulator<kColumns> out{};
     float factors[2];
     pipeline.for_each_stage([&](int token, const Stage& stage) {

@@ -29,7 +29,7 @@ struct ManyRows {
     const int own_rows = 8 * warp_index();
     const Fragment<T, kDepth> queries[] = {load_queries<T, kDepth>(params, block, split, own_rows, own_rows ^ 8),
                                            load_queries<T, kDepth>(params, block, split, own_rows ^ 16, own_rows ^ 24)};
-    OnlineSoftmax<1> softmax;
+    SplitSoftmax<1> softmax;
     Accumulator<kColumns> out[kRows / 16] = {};
     float factor[1];
     const auto factors_of = [&](int row_block, float(&factors)[2]) {

@@ -184,7 +184,7 @@ class Decoder {
     for (Barrier& probs_ready : smem_.probs_ready[iteration_ % kIterationSlots]) probs_ready.arrive();
     ++iteration_;
 
-    OnlineSoftmax softmax;
+    SplitSoftmax softmax;
     const auto previous = [&] { return (iteration_ - 1) % kIterationSlots; };
     const int begin = uniform(split.tiles.begin), end = uniform(split.tiles.end);
 #pragma unroll 1

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kSubtiles = 2, kTileColumns = kSubtiles * kBlockK;
-constexpr int kStrips = kBlockM / kWarps / kSubtileRows;  // of a warp
+constexpr int kMmasM = kBlockM / kWarps / kSubtileRows;  // the MMAs that cover a warp's rows
 
 template <bool kTransposed>
 using OperandTile = std::conditional_t<kTransposed, Tile<kBlockK, kBlockM>, Tile<kBlockM, kBlockK>>;
@@ -24,7 +24,7 @@ union SharedStorage {
     OperandTile<sums_rows(kGemm)> left;
     OperandTile<right_is_transposed(kGemm, kTransposed)> right;
   } stages[2];
-  Staging staging[kWarps][kStrips][2];
+  Staging staging[kWarps][kMmasM][2];
 };
 
 // Here either operand can be gathered, so a transposed result only needs them swapped.
@@ -103,23 +103,23 @@ class Loader {
   RowList left_rows_, right_rows_;
 };
 
-// Unlike `warp_gemm`, this uses each 16 x 16 block of the right operand for several strips.
+// Unlike `warp_gemm`, this uses each 16 x 16 block of the right operand for several MMAs.
 template <class T, class Left, class Right>
-__device__ __forceinline__ void gemm_strips(Accumulator<kTileColumns> (&sums)[kStrips], const Left& left,
-                                            const Right& right) {
+__device__ __forceinline__ void gemm_warp_tile(Accumulator<kTileColumns> (&sums)[kMmasM], const Left& left,
+                                               const Right& right) {
 #pragma unroll
   for (int step = 0; step < kBlockK / 16; ++step) {
-    uint32_t lefts[kStrips][4];
+    uint32_t lefts[kMmasM][4];
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) load_operand<false>(lefts[strip], left, strip * kSubtileRows, step);
+    for (int m = 0; m < kMmasM; ++m) load_operand<false>(lefts[m], left, m * kSubtileRows, step);
 #pragma unroll
     for (int column = 0; column < kTileColumns; column += 16) {
       uint32_t rights[4];
       load_operand<true>(rights, right, column, step);
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        mma<T>(sums[strip].values + column / 2, lefts[strip], rights[0], rights[1]);
-        mma<T>(sums[strip].values + column / 2 + 4, lefts[strip], rights[2], rights[3]);
+      for (int m = 0; m < kMmasM; ++m) {
+        mma<T>(sums[m].values + column / 2, lefts[m], rights[0], rights[1]);
+        mma<T>(sums[m].values + column / 2 + 4, lefts[m], rights[2], rights[3]);
       }
     }
   }
@@ -135,9 +135,9 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_gemm_sm80(const __grid_co
   const WorkTile work = operands.scheduler().work(tile_index, row_blocks, blockIdx.x % 2);
   if (work.height == 0) return;
 
-  const int warp = threadIdx.x / kWarpSize, above = warp * kStrips * kSubtileRows;
+  const int warp = threadIdx.x / kWarpSize, above = warp * kMmasM * kSubtileRows;
   Loader<kGemm, kTransposed> loader(operands, work, warp);
-  Accumulator<kTileColumns> sums[kStrips] = {};
+  Accumulator<kTileColumns> sums[kMmasM] = {};
   if (work.steps > 0) loader.load(smem.stages[0], 0);
   for (int step = 0; step < work.steps; ++step) {
     cp_async_wait<0>();
@@ -145,34 +145,33 @@ __global__ void __launch_bounds__(kThreads, 2) grouped_gemm_sm80(const __grid_co
     if (step + 1 < work.steps) loader.load(smem.stages[(step + 1) % 2], step + 1);
     if (above >= work.height) continue;
     const auto& [left, right] = smem.stages[step % 2];
-    gemm_strips<T>(sums, TileOperand<OperandTile<sums_rows(kGemm)>, sums_rows(kGemm)>{left, above},
-                   TileOperand<OperandTile<kRightTransposed>, kRightTransposed>{right, 0});
+    gemm_warp_tile<T>(sums, TileOperand<OperandTile<sums_rows(kGemm)>, sums_rows(kGemm)>{left, above},
+                      TileOperand<OperandTile<kRightTransposed>, kRightTransposed>{right, 0});
   }
   __syncthreads();
 
   auto& staging = smem.staging[warp];
-  Epilogue<T, kGemm> epilogues[kStrips] = {{params, staging[0][0], staging[0][1]},
-                                           {params, staging[1][0], staging[1][1]}};
+  Epilogue<T, kGemm> epilogues[kMmasM] = {{params, staging[0][0], staging[0][1]},
+                                          {params, staging[1][0], staging[1][1]}};
   constexpr int kPerOutput = kSubtilesPerOutput<kGemm>;
 #pragma unroll
   for (int output = 0; output < kSubtiles / kPerOutput; ++output) {
-    const auto place = [&](int strip) {
-      const int row = above + strip * kSubtileRows;
+    const auto place = [&](int m) {
+      const int row = above + m * kSubtileRows;
       return Place{work.range.expert, (sums_rows(kGemm) ? work.feature : work.range.first) + row, work.height - row,
                    work.column + output * kBlockK};
     };
     if (place(0).column >= operands.columns()) return;
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) epilogues[strip].prepare(place(strip));
+    for (int m = 0; m < kMmasM; ++m) epilogues[m].prepare(place(m));
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
+    for (int m = 0; m < kMmasM; ++m) {
       Subtile<T> subtiles[kPerOutput];
 #pragma unroll
-      for (int index = 0; index < kPerOutput; ++index) subtiles[index] = subtile_of<T>(sums[strip], output + index);
+      for (int index = 0; index < kPerOutput; ++index) subtiles[index] = subtile_of<T>(sums[m], output + index);
 #pragma unroll 1
-      for (int piece = 0; piece < kEarlyPieces<kGemm>; ++piece)
-        epilogues[strip].run_early_piece(place(strip), subtiles, piece);
-      epilogues[strip].write(place(strip), subtiles);
+      for (int piece = 0; piece < kEarlyPieces<kGemm>; ++piece) epilogues[m].run_early_piece(place(m), subtiles, piece);
+      epilogues[m].write(place(m), subtiles);
     }
   }
 }

@@ -121,7 +121,7 @@ __device__ __forceinline__ void load_boxes(const GemmParams& params, const Maps&
         const int depth = step * kBlockK;
         const int column = kGemm == Gemm::kActivation ? params.gate_up_column(work.column + box / 2 * kBlockK, box % 2)
                                                       : work.column + box * kBlockK;
-        right.multicast_box(smem.right[stage][box].address(), kRightTransposed ? depth : column,
+        right.multicast_box(smem.right[stage][box].address(), kRightTransposed ? depth : column, 0,
                             kRightTransposed ? column : depth, full_barrier, blocks);
       }
 #pragma unroll 1

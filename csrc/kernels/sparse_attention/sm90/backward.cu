@@ -264,11 +264,11 @@ class Backward {
 
   __device__ __forceinline__ void compute_scores(int round) {
     const Sweep sweep(assignment(round));
-    const float origins[] = {lse_of(assignment(round).work, 0) * kLog2e, lse_of(assignment(round).work, 1) * kLog2e};
+    const float log2_lse[] = {lse_of(assignment(round).work, 0) * kLog2e, lse_of(assignment(round).work, 1) * kLog2e};
     GradQ<0, kPartWidth / 2> grad_q;
 #pragma unroll 1
     for (int step = 0; step < sweep.tiles; ++step, ++iteration_) {
-      const auto probs = compute_probs(round, sweep.keys - sweep.tile_at(step) * kTileKeys, origins);
+      const auto probs = compute_probs(round, sweep.keys - sweep.tile_at(step) * kTileKeys, log2_lse);
       Accumulator<kTileKeys> grad_probs;
       wgmma<T>(grad_probs, rows(smem_.grad_out), rows(columns_from<kValueDim>(smem_.keys, 0)));
       smem_.deltas_full.wait(round);
@@ -302,7 +302,7 @@ class Backward {
 
   // Only the first `keys` columns are listed.
   __device__ __forceinline__ Fragment<T, kTileKeys> compute_probs(int round, int keys,
-                                                                  const float (&origins)[2]) const {
+                                                                  const float (&log2_lse)[2]) const {
     Accumulator<kTileKeys> scores;
     await_part(round, 0);
     wgmma<T>(scores, rows(columns_from<kPartWidth>(smem_.q, 0)), rows(columns_from<kPartWidth>(smem_.keys, 0)));
@@ -311,7 +311,7 @@ class Backward {
                         rows(columns_from<kRest>(smem_.keys, kPartWidth)));
     wgmma_wait(scores);
     const float unit = params_.scale * kLog2e;
-    scores.for_each([&](float& score, int half, int) { score = fast_exp2(fmaf(score, unit, -origins[half])); });
+    scores.for_each([&](float& score, int half, int) { score = fast_exp2(fmaf(score, unit, -log2_lse[half])); });
     if (keys < kTileKeys) {
       const int end = keys - first_column();
       scores.for_each([&](float& prob, int, int slot) { prob = column_distance(slot) < end ? prob : 0.f; });
@@ -330,7 +330,7 @@ class Backward {
       work.load(params_, maps_.grad_out, smem_.grad_out.atom(atom).address(), 64 * atom, 1, barrier);
   }
 
-  __device__ __forceinline__ void compute_grad_kv(int round, int turn) {
+  __device__ __forceinline__ void compute_grad_kv(int round, int parity) {
     const Assignment& given = assignment(round);
     const Sweep sweep(given);
     float* table = params_.terms ? params_.terms + int64_t{given.place} * params_.lists.stride * kHeadDim
@@ -349,14 +349,14 @@ class Backward {
       }
       smem_.scores.wait(iteration_);
 #pragma unroll 1
-      for (int atom = (turn + kAtoms * iteration_) % 2; atom < kAtoms; atom += 2) {
+      for (int atom = (parity + kAtoms * iteration_) % 2; atom < kAtoms; atom += 2) {
         Accumulator<64> terms;
         wgmma<T>(terms, columns(smem_.grad_scores), columns(smem_.q, 64 * atom));
         if (atom < kValueAtoms) wgmma_accumulate<T>(terms, columns(smem_.probs), columns(smem_.grad_out, 64 * atom));
         wgmma_wait(terms);
         smem_.scores.release(iteration_, atom + 2 >= kAtoms);
         if (step + 1 == sweep.tiles) {
-          sync_warpgroups(1 + turn, 1);
+          sync_warpgroups(1 + parity, 1);
           load_heads(round + 1, atom);
           __syncwarp();
         }

@@ -8,6 +8,7 @@
 // Memory:  a pipeline of eight parts of 24 KB, through which the queries come too, by TMA. Their first two parts then
 //          stay in registers, and the third in 24 KB more. P takes the last 64 features of its keys' third part, which
 //          are not values.
+#include "kernels/common/mma/online_softmax.cuh"
 #include "kernels/sparse_attention/sm90/gather.cuh"
 
 namespace torchweld::sparse_attention {
@@ -15,68 +16,6 @@ namespace {
 
 constexpr int kPvWarpgroups = 2, kThreads = (kPvWarpgroups + 2) * kWarpgroupThreads;
 constexpr int kParts = 3, kWidth = 192, kSlots = 8, kIterationSlots = ceil_div(kSlots, kParts);
-
-// The online softmax of a thread's two rows, in powers of 2. The running max is updated only when a score exceeds it by
-// kRescaleThreshold, so that the output seldom needs rescaling.
-class OnlineSoftmax {
- public:
-  // The sink is the first logit.
-  __device__ __forceinline__ OnlineSoftmax(const GatherParams& params, const WorkTile& work) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = min(work.first_head + row_of(half), params.heads - 1);
-      row_max_[half] = load_or(params.sink, head, -kInfinity) * kLog2e;
-      sum_[half] = row_max_[half] == -kInfinity ? 0.f : 1.f / kQuad;
-    }
-  }
-
-  // Turns the scores of the first `keys` columns into probabilities. The output must be multiplied by `rescales`.
-  __device__ __forceinline__ void update(Accumulator<kTileKeys>& scores, int keys, float unit, float (&rescales)[2]) {
-    constexpr float kRescaleThreshold = 6;
-    if (keys < kTileKeys || !(unit > 0)) {
-      const int end = keys - first_column();
-      scores.for_each(
-          [&](float& score, int, int slot) { score = column_distance(slot) < end ? score * unit : -kInfinity; });
-      unit = 1;
-    }
-    float tops[2], origins[2];
-    bool has_risen = false;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float pair[] = {scores(half, 0), scores(half, 1)};
-#pragma unroll
-      for (int slot = 2; slot < scores.kSlots; ++slot) pair[slot % 2] = fmaxf(pair[slot % 2], scores(half, slot));
-      tops[half] = fmaxf(pair[0], pair[1]) * unit;
-      has_risen |= tops[half] > row_max_[half] + kRescaleThreshold;
-      rescales[half] = 1;
-    }
-    if (__any_sync(kFullWarpMask, has_risen)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float top = fmaxf(warp_reduce(tops[half], kQuad, Max{}), row_max_[half]);
-        rescales[half] = top == row_max_[half] ? 1.f : fast_exp2(row_max_[half] - top);
-        row_max_[half] = top;
-        sum_[half] *= rescales[half];
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) origins[half] = row_max_[half] == -kInfinity ? 0.f : row_max_[half];
-    scores.for_each(
-        [&](float& score, int half, int) { sum_[half] += score = fast_exp2(fmaf(score, unit, -origins[half])); });
-  }
-
-  __device__ __forceinline__ void finalize(float (&normalizers)[2], float (&lse)[2]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float total = warp_reduce(sum_[half], kQuad);
-      normalizers[half] = total == 0 ? 0.f : fast_reciprocal(total);
-      lse[half] = (row_max_[half] + fast_log2(total)) * kLn2;
-    }
-  }
-
- private:
-  float row_max_[2], sum_[2];
-};
 
 // An iteration of the pipeline brings either a work tile's queries or one tile of its keys.
 template <class T, int kHeadDim>
@@ -195,7 +134,12 @@ class Forward {
       for (Barrier& probs_ready : smem_.probs_ready[iteration_ % kIterationSlots]) probs_ready.arrive();
       return false;
     }
-    OnlineSoftmax softmax(params_, WorkTile(params_, index));
+    LazyOnlineSoftmax softmax;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = min(WorkTile(params_, index).first_head + row_of(half), params_.heads - 1);
+      softmax.start_with(half, load_or(params_.sink, head, -kInfinity) * kLog2e);
+    }
     const int keys = WorkTile(params_, index).key_count(params_);
     store_fragment(load_fragment<T>(last_part(), warp_row()), smem_.last_of_queries, warp_row());
     const Fragment<T, kWidth> queries[] = {load_fragment<T>(await_part(0), warp_row()),
@@ -219,7 +163,8 @@ class Forward {
       wgmma_wait(scores);
 
       float rescales[2];
-      softmax.update(scores, keys - done, params_.scale * kLog2e, rescales);
+      const auto visible = [&](int) { return keys - done; };
+      softmax.update(scores, params_.scale * kLog2e, keys - done < kTileKeys, visible, rescales);
       if constexpr (kHeadDim > kValueDim) sync_warpgroups(1, 1);  // all four warps have read what P overwrites
       store_fragment(to_fragment<T>(scores), probs(), warp_row());
       publish(rescales, smem_.rescales[iteration_ % kIterationSlots]);
@@ -227,7 +172,9 @@ class Forward {
     } while ((done += kTileKeys) < keys);
 
     float normalizers[2], lse[2];
-    softmax.finalize(normalizers, lse);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      normalizers[half] = softmax.finalize(half, [&](float log2_lse) { lse[half] = log2_lse * kLn2; });
     publish(normalizers, smem_.normalizers[previous()]);
     fence_proxy_async();
     for (Barrier& probs_ready : smem_.probs_ready[previous()]) probs_ready.arrive();
@@ -266,10 +213,7 @@ class Forward {
       wait_for_probs(part);
       const float* of_rows = smem_.rescales[iteration_ % kIterationSlots];
       const float rescales[] = {of_rows[row_of(0)], of_rows[row_of(1)]};
-      if (__any_sync(kFullWarpMask, rescales[0] != 1 || rescales[1] != 1)) {
-        const auto rescale = [&](float& value, int half, int) { value *= rescales[half]; };
-        out.for_each(rescale), out_of_last.for_each(rescale);
-      }
+      rescale_rows(rescales, out, out_of_last);
       wgmma_accumulate<T>(out, rows(probs()), columns(smem_.slots[slot(part)]));
       wgmma_wait(out);
       release(part);

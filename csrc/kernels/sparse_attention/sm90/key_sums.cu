@@ -14,16 +14,8 @@ static_assert(4 * kThreads >= kValueDim + 64);
 // Gives the slot in which a query lists `key`, or -1.
 __device__ __forceinline__ int slot_of(const KeyLists& lists, int query, int key) {
   const int* list = lists.rows + int64_t{query} * lists.stride;
-  for (int begin = 0, end = lists.counts[query]; begin < end;) {
-    const int middle = (begin + end) / 2, listed = list[middle];
-    if (listed == key) return middle;
-    if (listed < key) {
-      begin = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
-  return -1;
+  const int count = lists.counts[query], slot = first_where({0, count}, [&](int index) { return list[index] >= key; });
+  return slot < count && list[slot] == key ? slot : -1;
 }
 
 // A block takes one key. Each thread looks for it in one work tile's list, and then adds four features of all the

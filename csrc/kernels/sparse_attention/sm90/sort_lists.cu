@@ -18,7 +18,6 @@ template <class Index>
 __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant__ GatherParams params) {
   __shared__ uint32_t bitmap[kWindowKeys / 32];
   __shared__ int staging[kStaged];
-  __shared__ BlockScan<kThreads> scan;
   const int64_t query = blockIdx.x;
   int* list = params.lists.rows + query * params.lists.stride;
   const Index* indices = static_cast<const Index*>(params.indices.data) + query * params.slots;
@@ -36,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant_
           if (place < window) are_distinct &= (atomicOr(&bitmap[place / 32], bit) & bit) == 0;
         });
     __syncthreads();
-    count += list_set_bits(bitmap, words, first, list + count, staging, scan);
+    count += list_set_bits<kThreads>(bitmap, words, first, list + count, staging);
     first += kWindowKeys;
   } while (first < params.keys);
 

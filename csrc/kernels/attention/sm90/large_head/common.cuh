@@ -33,31 +33,6 @@ inline cudaError_t make_key_map(TensorMap& map, const Params& params, const Head
 cudaError_t launch_tables(const ForwardParams& params, cudaStream_t stream);
 cudaError_t launch_tables(const BackwardParams& params, cudaStream_t stream);
 
-// A TmaView whose boxes go to the same address in both CTAs. Each CTA's own barrier counts its bytes.
-class MulticastView {
- public:
-  __device__ __forceinline__ MulticastView(const TensorMap& map, const TokenSpan& span)
-      : descriptor_(&map.descriptor), token_offset_(map.axis_length - span.length) {
-    const uint64_t offset = span.batch * map.batch_bytes + (span.first - token_offset_) * map.token_bytes;
-    low_ = static_cast<int>(offset % (uint64_t{1} << kHighOffsetShift) >> kLowOffsetShift);
-    high_ = static_cast<int>(offset >> kHighOffsetShift);
-  }
-
-  __device__ __forceinline__ void load_box(uint32_t destination, int token, int head, int feature,
-                                           Barrier& barrier) const {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
-        "[%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
-        "l"(descriptor_), "r"(feature), "r"(head), "r"(token_offset_ + token), "r"(low_), "r"(high_),
-        "r"(barrier.address()), "h"(uint16_t{0b11})
-        : "memory");
-  }
-
- private:
-  const CUtensorMap* descriptor_;
-  int token_offset_, low_, high_;
-};
-
 // A stage is empty only once the consumers of both CTAs have released it, so either may multicast into the other.
 template <int kStages>
 struct ClusterPipeline : Pipeline<kStages> {

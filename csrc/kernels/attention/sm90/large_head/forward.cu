@@ -146,22 +146,22 @@ class Forward {
     for (int part = 0; part < kParts - 1; ++part, ++iteration_)
       load_queries(smem_.k[smem_.k_pipeline.stage(iteration_)], part, smem_.k_pipeline.acquire(iteration_));
 
-    const MulticastView keys(maps_.k, item.problem.sequence.keys());
+    const TmaView keys(maps_.k, item.problem.sequence.keys());
 #pragma unroll 1
     for (uint32_t index = 0; index < steps * kParts; ++index, ++iteration_) {
       // The previous item needs the last part of its Q until the very end.
       if (index == kParts - 1) load_queries(smem_.last_of_q, index, smem_.q_pipeline.acquire(q_iteration_++));
       Barrier& full_barrier = smem_.k_pipeline.acquire(iteration_).arrive_expect_tx(sizeof(Part));
-      keys.load_box(smem_.k[smem_.k_pipeline.stage(iteration_)].atom(cluster_rank()).address(),
-                    item.first_key + index / kParts * kTileSize, item.problem.key_head,
-                    index % kParts * kPartWidth + cluster_rank() * Part::kAtomColumns, full_barrier);
+      keys.multicast_box(smem_.k[smem_.k_pipeline.stage(iteration_)].atom(cluster_rank()).address(),
+                         item.first_key + index / kParts * kTileSize, item.problem.key_head,
+                         index % kParts * kPartWidth + cluster_rank() * Part::kAtomColumns, full_barrier);
       smem_.queue.request_next(index + 1 == (steps - kStepsToDecode) * kParts);
     }
   }
 
   __device__ __forceinline__ void load_values(const Item& item) {
     constexpr int kAtoms = Values::kAtoms / kCluster;
-    const MulticastView values(maps_.v, item.problem.sequence.keys());
+    const TmaView values(maps_.v, item.problem.sequence.keys());
     const int end = item.first_key + item.steps * kTileSize, key_head = item.problem.key_head;
 #pragma unroll 1
     for (int key = item.first_key; key < end; key += kValueKeys, ++iteration_) {
@@ -169,8 +169,8 @@ class Forward {
 #pragma unroll
       for (int index = 0; index < kAtoms; ++index) {
         const int atom = cluster_rank() * kAtoms + index;
-        values.load_box(smem_.v[smem_.v_pipeline.stage(iteration_)].atom(atom).address(), key, key_head,
-                        atom * Values::kAtomColumns, full_barrier);
+        values.multicast_box(smem_.v[smem_.v_pipeline.stage(iteration_)].atom(atom).address(), key, key_head,
+                             atom * Values::kAtomColumns, full_barrier);
       }
     }
   }

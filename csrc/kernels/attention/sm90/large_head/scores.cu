@@ -76,7 +76,7 @@ class Scores {
 
   __device__ __forceinline__ void load_operands(const Item& item, const TensorMap& row_map, const TensorMap& key_map) {
     const TmaView left(row_map, item.problem.sequence.queries());
-    const MulticastView right(key_map, item.problem.sequence.keys());
+    const TmaView right(key_map, item.problem.sequence.keys());
 #pragma unroll 1
     for (int feature = 0; feature < kHeadDim; feature += kTileSize, ++iteration_) {
       const uint32_t stage = smem_.pipeline.stage(iteration_);
@@ -84,8 +84,8 @@ class Scores {
           smem_.pipeline.acquire(iteration_).arrive_expect_tx(sizeof(smem_.left[0]) + sizeof(smem_.right[0]));
 #pragma unroll
       for (int index = 0; index < kGemmConsumers; ++index) {
-        right.load_box(smem_.right[stage].address() + own_tile(index) * sizeof(SquareTile),
-                       item.first_key + own_tile(index) * kTileSize, item.problem.key_head, feature, full_barrier);
+        right.multicast_box(smem_.right[stage].address() + own_tile(index) * sizeof(SquareTile),
+                            item.first_key + own_tile(index) * kTileSize, item.problem.key_head, feature, full_barrier);
         left.load_box(smem_.left[stage][index].address(), item.tiles[index].first_query, item.tiles[index].first_head,
                       feature, full_barrier);
       }

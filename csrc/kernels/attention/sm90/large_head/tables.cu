@@ -1,7 +1,6 @@
 // Builds a plan's tables on the device, so that no length reaches the host and a CUDA graph can replay with new ones.
 // There is one block of 1024 threads.
-#include <cassert>
-
+#include "kernels/attention/checked_entry.cuh"
 #include "kernels/attention/sm90/large_head/common.cuh"
 #include "kernels/common/device/block_scan.cuh"
 
@@ -10,13 +9,6 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-__device__ void require(bool holds, Geometry::Fault fault) {
-  using enum Geometry::Fault;
-  assert((holds || fault != kPacking) && "cu_seqlens_q and cu_seqlens_k must rise from 0 to at most the token count");
-  assert((holds || fault != kUsedKeys) && "seqused_k must be between 0 and the number of keys");
-  assert((holds || fault != kLeftPadding) && "leftpad_k must be between 0 and the number of keys");
-}
-
 // Each thread takes one problem.
 __device__ void number_blocks(const Geometry& geometry, const Tables& tables) {
   int m_blocks = 0, n_blocks = 0;
@@ -24,13 +16,12 @@ __device__ void number_blocks(const Geometry& geometry, const Tables& tables) {
     const int problem = first + threadIdx.x, entry = problem / tables.rows.k_heads;
     Sequence sequence{};
     if (problem < tables.problems) {
-      sequence = geometry.entry(
-          entry, [](const AnyIndices& indices, int position) { return load(indices, position); }, require);
+      sequence = checked_entry(geometry, entry);
       if (problem % tables.rows.k_heads == 0) tables.sequences[entry] = sequence;
     }
-    const int first_m_block =
-        block_exclusive_sum(ceil_div(tables.rows.tiles(sequence.q_length), tables.tiles_in_m_block), m_blocks);
-    const int first_n_block = block_exclusive_sum(ceil_div(sequence.k_length, kBlockN), n_blocks);
+    const int first_m_block = block_exclusive_sum<kThreads>(
+        ceil_div(tables.rows.tiles(sequence.q_length), tables.tiles_in_m_block), m_blocks);
+    const int first_n_block = block_exclusive_sum<kThreads>(ceil_div(sequence.k_length, kBlockN), n_blocks);
     if (problem > tables.problems) continue;
     tables.first_m_blocks[problem] = first_m_block;
     tables.first_n_blocks[problem] = first_n_block;
@@ -55,7 +46,7 @@ __device__ void number_score_blocks(const Band& band, const BackwardPlan& plan) 
       block.first_n_block = tables.first_n_blocks[block.problem] + seen.begin;
     }
     int added = 0;
-    block.first_score_block = total + block_exclusive_sum(seen.size(), added);
+    block.first_score_block = total + block_exclusive_sum<kThreads>(seen.size(), added);
     total += added;
     if (index <= count) plan.m_blocks[index] = block;
   }
