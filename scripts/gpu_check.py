@@ -1,7 +1,7 @@
-"""Runs the GPU tests, and records for each op the card, a hash of its sources and the counts.
+"""Runs the GPU tests, and records for each op a hash of its sources, and each stage's card and counts.
 
-The record is saved after every stage. With --full, a stage that has already passed on the same sources and card is
-not repeated, so an interrupted run resumes.
+The record is saved after every stage. With --full, a stage that has already passed on the same sources is not
+repeated, so an interrupted run resumes.
 """
 
 import argparse
@@ -32,6 +32,8 @@ class Stage:
     marks: str
     sanitizer: str | None = None
     not_for: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ("tests",)
+    """Collecting the tests takes a good part of a stage's time."""
     shards: int = 1
     """The ops are dealt to so many processes. A sanitizer's finding counts against all ops of its process."""
 
@@ -44,10 +46,10 @@ HUGE = Stage("huge", "gpu and full and xdist_group")
 FULL = [
     QUICK,
     Stage("full", "gpu and full and not xdist_group and not draws"),
-    Stage(f"{DRAWS} draws", "gpu and draws"),
+    Stage(f"{DRAWS} draws", "gpu and draws", paths=("tests/contract/test_draws.py",)),
     # cuBLAS's Hopper kernels fault under racecheck, even in a bare `torch.addmm`.
     Stage("racecheck", "gpu and sanitize", "racecheck", not_for=("linear_loss",), shards=5),
-    *(Stage(tool, "gpu and sanitize", tool, shards=2) for tool in ("memcheck", "synccheck")),
+    *(Stage(tool, "gpu and sanitize", tool, shards=3) for tool in ("memcheck", "synccheck")),
     # initcheck does not see what TMA stores. The test that fills fresh memory with NaN covers such ops.
     Stage("initcheck", "gpu and sanitize", "initcheck", not_for=("gated_delta_rule", "linear_loss")),
     HUGE,
@@ -65,8 +67,10 @@ def run_stage(stage: Stage, ops: list[str]) -> dict[str, dict[str, int]]:
         only_ours = [] if stage.sanitizer == "initcheck" else ["--kernel-name", "kns=torchweld"]
         sanitizer = ["compute-sanitizer", "--tool", stage.sanitizer, "--error-exitcode", "1", "--print-limit", "10"]
         command = [*sanitizer, *only_ours, *command, "tests/contract", "tests/ops"]
-    elif stage != HUGE:
-        command += ["--numprocesses", "auto", "--maxprocesses", "14", "--dist", "loadgroup"]
+    else:
+        command += stage.paths
+        if stage != HUGE:
+            command += ["--numprocesses", "auto", "--maxprocesses", "14", "--dist", "loadgroup"]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         result = subprocess.run([*command, f"--junitxml={report}"], env=environment, capture_output=True, text=True)
@@ -103,7 +107,8 @@ def print_status(record: dict[str, Any], digests: dict[str, str]) -> None:
             "kernel sources" if entry["kernels"] != kernels[op] else "host code" if entry["sources"] != digest else ""
         )
         stages = ", ".join(f"{name} {n['passed']}/{n['passed'] + n['failed']}" for name, n in entry["stages"].items())
-        print(f"{op}: {f'OUT OF DATE, {changed} changed since; ' if changed else ''}on {entry['card']}, {stages}")
+        cards = " and ".join(sorted({stage["card"] for stage in entry["stages"].values()}))
+        print(f"{op}: {f'OUT OF DATE, {changed} changed since; ' if changed else ''}on {cards}, {stages}")
 
 
 def describe_machine(ops: list[str], digests: dict[str, str]) -> dict[str, str]:
@@ -126,7 +131,9 @@ def runs_through_ptx() -> bool:
     return build_info["archs"] == [80] and torch.cuda.get_device_capability() >= (9, 0)
 
 
-def run_stages(stages: list[Stage], ops: list[str], record: dict[str, Any], resumes: bool) -> None:
+def run_stages(
+    stages: list[Stage], ops: list[str], record: dict[str, Any], machine: dict[str, str], resumes: bool
+) -> None:
     """Sanitizers keep one core busy each, so they run side by side while pytest has the others."""
     with ThreadPoolExecutor(1) as for_pytest, ThreadPoolExecutor(SANITIZERS_AT_ONCE) as for_sanitizers:
         jobs: dict[Future[dict[str, dict[str, int]]], Stage] = {}
@@ -137,7 +144,7 @@ def run_stages(stages: list[Stage], ops: list[str], record: dict[str, Any], resu
             jobs |= {pool.submit(run_stage, stage, shard): stage for shard in shards if shard}
         for job in as_completed(jobs):
             for op, counts in job.result().items():
-                record[op]["stages"][jobs[job].name] = counts
+                record[op]["stages"][jobs[job].name] = machine | counts
             RECORD.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
 
 
@@ -159,7 +166,7 @@ def main() -> None:
     ops = options.ops or list(digests)
     machine, kernels = describe_machine(ops, digests), source_digests("kernels")
     for op in ops:
-        identity = machine | {"sources": digests[op], "kernels": kernels[op]}
+        identity = {"sources": digests[op], "kernels": kernels[op]}
         if not identity.items() <= record.get(op, {}).items():
             record[op] = identity | {"stages": {}}
 
@@ -169,7 +176,7 @@ def main() -> None:
             parser.error("--full needs a build for this GPU's own capability")
         stages = [BUILT_FOR_80]
     for together in ([stage for stage in stages if stage != HUGE], [stage for stage in stages if stage == HUGE]):
-        run_stages(together, ops, record, resumes=options.full)
+        run_stages(together, ops, record, machine, resumes=options.full)
     print_status(record, digests)
     sys.exit(not all(has_passed(record[op], stage) for op in ops for stage in stages if op not in stage.not_for))
 

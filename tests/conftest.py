@@ -64,6 +64,10 @@ def no_silent_fallback():
     with warnings.catch_warnings():
         warnings.simplefilter("error", torchweld.BackendWarning)
         warnings.filterwarnings("ignore", ".* is running in float32 ", torchweld.BackendWarning)
+        if 90 not in torchweld._library.build_info["archs"]:
+            warnings.filterwarnings(
+                "ignore", '.*"sm90" was passed over: torchweld was built without', torchweld.BackendWarning
+            )
         yield
 
 

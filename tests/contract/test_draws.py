@@ -39,10 +39,10 @@ def objections_to_draw(spec, group, seed):
             continue
         waiting = [target for target in waiting if target not in takers]
         arguments = with_random_strides(arguments, seed)
-        results = [evaluate(spec, spec.function, arguments | {"backend": target.backend}) for target in takers]
-        oracle = Oracle(spec, arguments, results[0], {})
-        for target, actual in zip(takers, results, strict=True):
-            yield from (f"seed {seed} on {target}: {line}" for line in oracle.objections(target, actual))
+        results = {target: evaluate(spec, spec.function, arguments | {"backend": target.backend}) for target in takers}
+        oracle = Oracle(spec, arguments, results, {})
+        for target in takers:
+            yield from (f"seed {seed} on {target}: {line}" for line in oracle.objections(target))
 
 
 def check_draws(spec, group, seeds):

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-import subprocess
 import sys
 import typing
 
@@ -12,6 +11,7 @@ import torch
 
 import torchweld
 from tests.registry import SPECS, each_named, each_op
+from tests.support.fresh_process import call_with_bad_index, run_in_fresh_process
 from tests.support.running import evaluate, tensor_names
 from tests.support.spec import Maker, main_targets
 
@@ -86,26 +86,14 @@ def test_a_named_backend_is_never_swapped(spec):
         spec.function(**arguments, backend="triton")
 
 
-BAD_INDEX_PROGRAM = """
-import sys, torch
-from tests.registry import SPECS
-from tests.support.spec import Maker
-op, name, backend = sys.argv[1:]
-spec = next(spec for spec in SPECS if spec.name == op)
-spec.function(**spec.bad_indices[name][0](Maker("cuda", torch.bfloat16)), backend=backend)
-torch.cuda.synchronize()
-"""
-
-
 @each_named("bad_indices", choose=main_targets)
-def test_bad_index(spec, target, name, pytestconfig):
+def test_bad_index(spec, target, name, tmp_path):
     sample, argument = spec.bad_indices[name]
     if target.device == "cpu":
         with pytest.raises(ValueError, match=argument):
             spec.function(**sample(target.maker()), backend=target.backend)
         return
     # A device-side assertion ends the process's use of the GPU.
-    command = [sys.executable, "-c", BAD_INDEX_PROGRAM, spec.name, name, target.backend]
-    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=120)
-    assert result.returncode != 0
-    assert any(argument in line and "Assertion" in line for line in result.stderr.splitlines())
+    exit_code = run_in_fresh_process(call_with_bad_index, spec.name, name, target.backend, errors=tmp_path / "errors")
+    assert exit_code != 0
+    assert any(argument in line and "Assertion" in line for line in (tmp_path / "errors").read_text().splitlines())

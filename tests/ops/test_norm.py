@@ -3,7 +3,18 @@ import torch
 import torch.nn.functional as F
 
 import torchweld
-from tests.registry.norm import DYT_SPEC, LAYER_SPEC, RMS_SPEC, SPECS, SWIGLU_SPEC, dyt_call, layer_call, rms_call
+from tests.registry.norm import (
+    DYT_SPEC,
+    LARGE_CLUSTER_WIDTHS,
+    LAYER_SPEC,
+    RMS_SPEC,
+    SPECS,
+    SWIGLU_SPEC,
+    dyt_call,
+    layer_call,
+    rms_call,
+    with_some_rows_shifted,
+)
 from tests.support.accuracy import check
 from tests.support.layouts import LAYOUTS
 from tests.support.running import evaluate
@@ -115,6 +126,12 @@ def test_a_small_spread_far_from_zero(target, width):
     truth = evaluate(LAYER_SPEC, LAYER_SPEC.reference, arguments | {"input": arguments["input"].double()})
     assert (actual["out"] - truth["out"]).abs().max() < 1e-4
     assert (actual["dinput"] - truth["dinput"]).abs().max() < 1e-4 * truth["dinput"].abs().max()
+
+
+@on_targets(SPEC, every_dtype=True, choose=kernel_targets)
+@pytest.mark.parametrize("width", LARGE_CLUSTER_WIDTHS)
+def test_large_clusters_of_which_some_reduce_twice(target, width):
+    check(LAYER_SPEC, target, with_some_rows_shifted(target.maker(), width))
 
 
 @on_targets(SPEC, every_dtype=True, choose=kernel_targets)

@@ -1,7 +1,10 @@
 from functools import partial
 
+import torch
+
 from tests.support.accuracy import MATRIX_GRADIENT
 from tests.support.spec import OpSpec
+from torchweld import reference
 
 
 def call(make, shape, wide=False, spread=1.0, **options):
@@ -19,6 +22,16 @@ def draw(make):
     width = random.choice([random.randint(8, 70), 8 * random.randint(1, 300), random.randint(500, 8192)])
     shape = (random.randint(2, 9), random.randint(1, 3), random.randint(4, max(5, 20_000 // width)), width)
     return call(make, shape, wide=random.random() < 0.5, spread=random.choice([0.1, 1.0]))
+
+
+def parameter_terms(name, arguments, upstream):
+    """Each token and layer adds two terms, those of `dS = P * (dP - delta)`. They cancel where layers are alike."""
+    values, query, weight = (arguments[name] for name in ("values", "query", "norm_weight"))
+    normalized = reference.rms_norm(values, values.shape[-1], None, arguments.get("eps", 1e-6))
+    probs = (normalized * weight * query).sum(-1, keepdim=True).softmax(0)
+    through_probs = probs * (values * upstream["out"]).sum(-1, keepdim=True)
+    terms = torch.stack([through_probs, -probs * through_probs.sum(0)]) * normalized
+    return (terms * (weight if name == "query" else query)).movedim(-1, 0)
 
 
 SHAPES = {
@@ -60,4 +73,5 @@ SPEC = OpSpec(
         (lambda call: {"eps": -1.0}, ValueError, "eps must be"),
     ],
     limits=dict.fromkeys(["out", "dvalues", "dquery", "dnorm_weight"], MATRIX_GRADIENT),
+    terms={f"d{name}": partial(parameter_terms, name) for name in ("query", "norm_weight")},
 )

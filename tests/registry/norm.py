@@ -37,7 +37,9 @@ SHAPES = {
 }
 WIDER_THAN_A_CLUSTER = 1_100_001
 # A second reduction in a warp, a block, a cluster and the workspace.
-SHIFTED_WIDTHS = (24, 520, 20000, 20001, 200001)
+SHIFTED_WIDTHS = (24, 520, 20000, 200001)
+# These take clusters of 14 blocks. Under synccheck, 11 such clusters fault even in a trivial kernel, so samples have 3.
+LARGE_CLUSTER_WIDTHS = (20001, 40000)
 
 
 def parameters_for(make, shape, names, wide):
@@ -81,9 +83,9 @@ def with_outliers(make, call):
     return arguments
 
 
-def with_some_rows_shifted(make, width):
+def with_some_rows_shifted(make, width, rows=11):
     """Those rows take a second round of sums, and their neighbours do not."""
-    arguments = layer_call(make, (11, width))
+    arguments = layer_call(make, (rows, width))
     arguments["input"][::3] += 50
     return arguments
 
@@ -198,6 +200,7 @@ LAYER_SPEC = OpSpec(
         "in-workspace": partial(layer_call, shape=(2, WIDER_THAN_A_CLUSTER), shift=20.0),
         "shifted": partial(layer_call, shape=(9, 1000), shift=1000.0),
         **{f"some-shifted-{width}": partial(with_some_rows_shifted, width=width) for width in SHIFTED_WIDTHS},
+        **{f"some-shifted-{n}": partial(with_some_rows_shifted, width=n, rows=3) for n in LARGE_CLUSTER_WIDTHS},
         "outliers": partial(with_outliers, call=layer_call),
     },
     draw=draw_layer,

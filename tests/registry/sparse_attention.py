@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from tests.registry.attention import sink_terms
+from tests.registry.attention import score_terms, sink_terms
 from tests.support.accuracy import GATE_GRADIENT, LOGARITHM, MATRIX_GRADIENT, MATRIX_OUTPUT
 from tests.support.spec import OpSpec
 from torchweld import reference
@@ -120,6 +120,19 @@ def takes(backend, arguments):
     return backend == "sm90" and is_gathered(arguments)
 
 
+def like_attention(return_max_logit, **arguments):
+    return reference.sparse_attention(**arguments)
+
+
+def output_terms(arguments, upstream):
+    """Each key adds its weight times its value. With the identity for values, the output is those weights."""
+    kv, heads = arguments["kv"], arguments["q"].shape[2]
+    values = arguments["v"] if "v" in arguments else kv[..., : arguments.get("head_dim_v")]
+    identity = torch.eye(kv.shape[1]).to(kv)[:, None].expand(*kv.shape[:3], -1)
+    weights = reference.sparse_attention(**arguments | {"v": identity, "head_dim_v": None, "return_lse": False})
+    return weights[..., None, :] * values.repeat_interleave(heads // kv.shape[2], 2).permute(0, 2, 3, 1)[:, None]
+
+
 LATENT = {"heads": (8, 1), "sizes": (576, 512)}
 
 SPEC = OpSpec(
@@ -183,7 +196,11 @@ SPEC = OpSpec(
         **dict.fromkeys(["dq", "dkv", "dv"], MATRIX_GRADIENT),
     },
     result_names=lambda arguments: ["out", "lse"] if arguments.get("return_lse") else ["out"],
-    terms={"dsink": partial(sink_terms, lambda return_max_logit, **rest: reference.sparse_attention(**rest))},
+    terms={
+        "out": output_terms,
+        "dsink": partial(sink_terms, like_attention),
+        **{f"d{name}": partial(score_terms, like_attention, name) for name in ("q", "kv")},
+    },
     deterministic={"deterministic": True},
     takes=takes,
     bad_indices={"below-empty": spoiled(-2), "past-the-keys": spoiled(90), "repeated": spoiled(3, -1, 3)},

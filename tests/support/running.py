@@ -3,6 +3,8 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.support.transfers import sent_to
+
 
 class Evaluation(dict):
     """Results by name, and the gradient of each argument as "d<name>"."""
@@ -41,7 +43,7 @@ def named_results(spec, arguments, returned):
 def random_upstream(spec, results):
     generator = torch.Generator().manual_seed(1)
     return {
-        name: torch.randn(result.shape, generator=generator).to(result, non_blocking=True)
+        name: sent_to(result.device, torch.randn(result.shape, generator=generator), result.dtype)
         for name, result in results.items()
         if name not in spec.constants
     }

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torchweld
+from tests.support.transfers import sent_to
 from torchweld._backends import OPS
 
 Arguments = dict[str, Any]
@@ -23,20 +24,23 @@ class Maker:
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
 
+    def placed(self, values, dtype):
+        return sent_to(self.device, values, dtype)
+
     def normal(self, *shape, dtype=None, scale=None, shift=0.0):
         """Unless `scale` is given, these are the operands that the suite may make small or large."""
         values = torch.randn(shape, generator=self.generator) * (self.scale if scale is None else scale) + shift
-        return values.to(self.device, dtype or self.dtype, non_blocking=True)
+        return self.placed(values, dtype or self.dtype)
 
     def uniform(self, *shape, low=0.0, high=1.0, dtype=None):
         values = torch.rand(shape, generator=self.generator) * (high - low) + low
-        return values.to(self.device, dtype or self.dtype, non_blocking=True)
+        return self.placed(values, dtype or self.dtype)
 
     def integers(self, bound, *shape, dtype=torch.int64):
-        return torch.randint(bound, shape, generator=self.generator).to(self.device, dtype, non_blocking=True)
+        return self.placed(torch.randint(bound, shape, generator=self.generator), dtype)
 
     def indices(self, values, dtype=torch.int32):
-        return torch.tensor(values, dtype=dtype, device=self.device)
+        return self.placed(torch.tensor(values, dtype=dtype), dtype)
 
 
 Sample = Callable[[Maker], Arguments]
@@ -63,7 +67,7 @@ class OpSpec:
     constants: frozenset[str] = frozenset()
     """Floating results that have no gradient, and arguments that usually need none."""
     terms: Mapping[str, Callable[[Arguments, Arguments], torch.Tensor]] = field(default_factory=dict)
-    """For each gradient that may consist of a few sums: their terms along further axes, given the arguments and the
+    """For each tensor that may consist of a few sums: their terms along further axes, given the arguments and the
     results' upstream gradients in float64. A random call can bring all of a few sums near zero."""
     vendor_terms: Mapping[str, Callable[[Arguments, Arguments], torch.Tensor]] = field(default_factory=dict)
     """Likewise, for float32 sums that only PyTorch's own kernels let cancel. Every other backend must do without."""
