@@ -127,6 +127,18 @@ def drawn(make, make_call, **choices):
     )
 
 
+def log_sum_sq_probs_terms(arguments, upstream):
+    """A few large logits can decide this statistic, and each is rounded to the inputs' dtype, as in PyTorch."""
+    products = (arguments["hidden"] @ arguments["weight"].T).detach().requires_grad_()
+    logits = products if arguments.get("bias") is None else products + arguments["bias"]
+    if softcap := arguments.get("softcap"):
+        logits = softcap * torch.tanh(logits / softcap)
+    logits = logits / torch.as_tensor(arguments.get("temperature", 1.0)).to(logits)[..., None]
+    is_counted = arguments["target"] != arguments.get("ignore_index", -100)
+    (slopes,) = torch.autograd.grad((2 * logits.log_softmax(-1)).logsumexp(-1)[is_counted].sum(), products)
+    return slopes * products.detach()
+
+
 def spoiled(value):
     return lambda make: call(make, (3,), 10) | {"target": make.indices([1, value, 2], torch.int64)}, "target"
 
@@ -248,6 +260,7 @@ LOGPROBS_SPEC = OpSpec(
         (lambda call: {"statistics": iter(["entropy"])}, TypeError, "statistics must be a sequence of names"),
     ],
     limits=LIMITS | STATISTIC_LIMITS,
+    terms={"statistic_log_sum_sq_probs": log_sum_sq_probs_terms},
     result_names=lambda arguments: [
         "out",
         *["entropy"] * arguments.get("return_entropy", False),
