@@ -15,6 +15,8 @@ import torchweld
 from tests.support.models import assert_close, assert_same_gradients, build, token_ids, transformers
 from tests.support.ranks import Ranks
 from tests.support.recording import ops_run
+from torchweld._patch.head import trl_head
+from torchweld._patch.head.logits import UnlabelledTokens
 
 trl = pytest.importorskip("trl")
 kernels = pytest.importorskip("trl.kernels")
@@ -191,6 +193,21 @@ def test_prompts_are_shared_by_default(kind, tmp_path):
 def test_padding_is_left_out(tmp_path):
     trainer = make_trainer(tmp_path, "SFT", lora=True, max_steps=1, gradient_checkpointing=True, bf16=True)
     assert tokens_in_a_step(trainer) == sum(map(len, trainer.train_dataset["input_ids"]))
+
+
+@pytest.mark.parametrize("are_worth_skipping", [False, True])
+def test_the_head_gathers_labelled_tokens_only_where_that_pays(are_worth_skipping, tmp_path, monkeypatch):
+    targets, linear_logprobs = [], trl_head.linear_logprobs
+
+    def recording(hidden, weight, target, *args, **kwargs):
+        targets.extend([target] * (len(weight) == len(WORDS)))
+        return linear_logprobs(hidden, weight, target, *args, **kwargs)
+
+    monkeypatch.setattr(trl_head, "linear_logprobs", recording)
+    monkeypatch.setattr(UnlabelledTokens, "are_worth_skipping", lambda self, weight: are_worth_skipping)
+    assert_same_training(lambda: make_trainer(tmp_path, "SFT"))
+    labelled = sum(len(text.split()) + 1 for text in KINDS["SFT"][0]["completion"])
+    assert {target.numel() == labelled for target in targets} == {are_worth_skipping}
 
 
 def test_unpatch_and_other_trainers(tmp_path, stock_head_calls):
