@@ -28,10 +28,11 @@ def best_peer(contenders: dict[str, Row]) -> Row | None:
 
 
 def table(group: str, results: Row) -> str:
+    versions = "".join(f", {peer} {version}" for peer, version in results["versions"].items())
     lines = [
         f"## `{group}`\n",
-        f"{results['card']}, torch {results['torch']}. Ceilings in that run: {results['gemm_tflops']} TFLOP/s and "
-        f"{results['copy_tb_per_s']} TB/s.\n",
+        f"{results['card']}, torch {results['torch']}{versions}. Ceilings in that run: "
+        f"{results['gemm_tflops']} TFLOP/s and {results['copy_tb_per_s']} TB/s.\n",
         "| Case | Contender | Forward, ms | Step, ms | Step / torchweld's | Spread | Peak MiB | Error |",
         "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
