@@ -45,10 +45,11 @@ def test_small_and_large_inputs(spec, target, scale):
 
 
 @pytest.mark.parametrize("spec", [spec for spec in SPECS if spec.terms], ids=str)
-def test_terms_add_up_to_their_gradient(spec):
-    arguments = spec.tiny(Maker(dtype=torch.float64))
-    truth = evaluate(spec, spec.reference, arguments)
+def test_terms_add_up_to_their_tensor(spec):
     for name, terms in {**spec.terms, **spec.vendor_terms}.items():
+        calls = (sample(Maker(dtype=torch.float64)) for sample in (spec.tiny, *spec.samples.values()))
+        evaluations = ((arguments, evaluate(spec, spec.reference, arguments)) for arguments in calls)
+        arguments, truth = next((arguments, truth) for arguments, truth in evaluations if name in truth)
         total = terms(arguments, truth.upstream).reshape(*truth[name].shape, -1).sum(-1)
         torch.testing.assert_close(total, truth[name])
 

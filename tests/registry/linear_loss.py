@@ -129,14 +129,13 @@ def drawn(make, make_call, **choices):
 
 def log_sum_sq_probs_terms(arguments, upstream):
     """A few large logits can decide this statistic, and each is rounded to the inputs' dtype, as in PyTorch."""
-    products = (arguments["hidden"] @ arguments["weight"].T).detach().requires_grad_()
-    logits = products if arguments.get("bias") is None else products + arguments["bias"]
+    logits = torch.nn.functional.linear(arguments["hidden"], arguments["weight"], arguments.get("bias"))
     if softcap := arguments.get("softcap"):
         logits = softcap * torch.tanh(logits / softcap)
-    logits = logits / torch.as_tensor(arguments.get("temperature", 1.0)).to(logits)[..., None]
-    is_counted = arguments["target"] != arguments.get("ignore_index", -100)
-    (slopes,) = torch.autograd.grad((2 * logits.log_softmax(-1)).logsumexp(-1)[is_counted].sum(), products)
-    return slopes * products.detach()
+    logits = logits / torch.as_tensor(arguments.get("temperature", 1.0), dtype=logits.dtype).to(logits)[..., None]
+    p, q = logits.softmax(-1), (2 * logits).softmax(-1)
+    terms = torch.stack([(2 * (q - p) * logits).nan_to_num(0), 2 * p.xlogy(p) - q.xlogy(q)], -1)
+    return terms * (arguments["target"] != arguments.get("ignore_index", -100))[..., None, None]
 
 
 def spoiled(value):

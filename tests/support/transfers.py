@@ -14,7 +14,7 @@ def fetched(*mappings):
     """Copies of the mappings, with their tensors on the CPU."""
     devices = {x.device for mapping in mappings for x in mapping.values() if torch.is_tensor(x) and x.is_cuda}
     copies = [
-        {name: x.to("cpu", non_blocking=True) if torch.is_tensor(x) else x for name, x in mapping.items()}
+        {name: x.to("cpu", non_blocking=x.is_cuda) if torch.is_tensor(x) else x for name, x in mapping.items()}
         for mapping in mappings
     ]
     for device in devices:
