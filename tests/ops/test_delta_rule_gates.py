@@ -39,7 +39,7 @@ def test_channel_gates_keep_the_contract(test, target):
 
 def test_channel_gates_pass_gradcheck_and_their_terms_add_up():
     test_autograd.test_gradcheck(CHANNEL_SPEC)
-    test_values.test_terms_add_up_to_their_gradient(CHANNEL_SPEC)
+    test_values.test_terms_add_up_to_their_tensor(CHANNEL_SPEC)
 
 
 @pytest.mark.parametrize("name", ["mixed-packed", "activated", "bounded"])
