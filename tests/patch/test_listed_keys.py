@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import torchweld
 from tests.support.accuracy import rms
+from tests.support.indexed_models import IDS, PADDED, SPARSE, first_indexer, fresh_pair
 from tests.support.models import FAMILIES, assert_close, assert_same_gradients, perturb, token_ids, transformers
 from tests.support.recording import ops_run
 from torchweld._patch.layers.sparse_layer import TiesGoToLowerIndex
@@ -36,27 +36,17 @@ MODELS = {
 }
 each_family = pytest.mark.parametrize("family", MODELS)
 
-SPARSE = {"index_topk", "sparse_attention"}
-AT, IDS, LENGTHS = torch.arange(30), token_ids(3, 30), [3, 16, 1, 10]
-PADDED = (torch.tensor([[0], [5], [0]]) <= AT) & (torch.tensor([[30], [26], [4]]) > AT)
+LENGTHS = [3, 16, 1, 10]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
 
 
-def build(family, **sizes):
+def build(family, **changes):
     torch.manual_seed(0)
+    sizes = copy.deepcopy(MODELS.get(family, {})) | changes
     return perturb(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)))
 
 
-@functools.cache
-def _pickled_pair(family, **changes):
-    stock = build(family, **copy.deepcopy(MODELS[family]) | changes)
-    patched = copy.deepcopy(stock)
-    assert not [name for name in torchweld.patch(patched).skipped if name.endswith(("self_attn", "indexer"))]
-    return pickle.dumps((stock, patched))
-
-
-def stock_and_patched(family, **changes):
-    return pickle.loads(_pickled_pair(family, **changes))
+stock_and_patched = functools.partial(fresh_pair, build)
 
 
 def states(model, ids=IDS, **batch):
@@ -77,10 +67,6 @@ def assert_same_step(stock, patched, expected=None, **batch):
 
 def each_alone(model):
     return torch.cat([states(model, ids) for ids in IDS[:1].split(LENGTHS, 1)], 1)
-
-
-def first_indexer(model):
-    return next(module for name, module in model.named_modules() if name.endswith("indexer"))
 
 
 @each_family

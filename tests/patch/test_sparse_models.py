@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import torchweld
 from tests.support.accuracy import rms
+from tests.support.indexed_models import AT, IDS, PADDED, SPARSE, first_indexer, fresh_pair
 from tests.support.models import FAMILIES, assert_close, assert_same_gradients, perturb, token_ids, transformers
 from tests.support.recording import _Recorder, ops_run
 from torchweld._patch.layers import sparse_mla
@@ -40,9 +40,7 @@ MODELS = {
 each_family = pytest.mark.parametrize("family", MODELS)
 each_kind = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
 
-SPARSE = {"index_topk", "sparse_attention"}
-AT, IDS, LENGTHS = torch.arange(30), token_ids(3, 30), [[3, 16, 11], [30], [1, 29]]
-PADDED = (torch.tensor([[0], [5], [0]]) <= AT) & (torch.tensor([[30], [26], [4]]) > AT)
+LENGTHS = [[3, 16, 11], [30], [1, 29]]
 
 
 def build(family, **changes):
@@ -55,16 +53,7 @@ def build(family, **changes):
     return model
 
 
-@functools.cache
-def _pickled_pair(family, **changes):
-    stock = build(family, **changes)
-    patched = copy.deepcopy(stock)
-    assert not [name for name in torchweld.patch(patched).skipped if name.endswith(("self_attn", "indexer"))]
-    return pickle.dumps((stock, patched))
-
-
-def stock_and_patched(family, **changes):
-    return pickle.loads(_pickled_pair(family, **changes))
+stock_and_patched = functools.partial(fresh_pair, build)
 
 
 def logits(model, ids=IDS, **batch):
@@ -91,10 +80,6 @@ def assert_same_step(stock, patched, expected=None, ids=IDS, **batch):
     torch.autograd.backward([actual, expected], [torch.randn_like(expected)] * 2)
     assert_same_gradients(patched, stock)
     return ops
-
-
-def first_indexer(model):
-    return next(module for name, module in model.named_modules() if name.endswith("indexer"))
 
 
 @each_family
