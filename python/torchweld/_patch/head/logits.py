@@ -40,9 +40,12 @@ class UnlabelledTokens:
         self.arrival = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
 
     @staticmethod
-    def of(labels: Any) -> "UnlabelledTokens | None":
+    def of(call: dict[str, Any]) -> "UnlabelledTokens | None":
         """None in a compiled graph or a CUDA graph, whose shapes cannot follow the labels."""
-        is_readable = isinstance(labels, Tensor) and are_plain(labels) and can_read(labels)
+        labels = call.get("labels" if call.get("shift_labels") is None else "shift_labels")
+        if not isinstance(labels, Tensor):
+            return None
+        is_readable = are_plain(labels) and can_read(labels)
         return UnlabelledTokens(labels) if is_readable and (labels.is_cuda or labels.is_cpu) else None
 
     def are_worth_skipping(self, weight: Tensor) -> bool:

@@ -147,7 +147,7 @@ class Loss(Rule):
             changes["use_cache"] = False
         args, kwargs = with_changes(module, args, kwargs, changes)
 
-        unlabelled = UnlabelledTokens.of(call["labels"] if call.get("shift_labels") is None else call["shift_labels"])
+        unlabelled = UnlabelledTokens.of(call)
         outer = deferring_heads.set(tuple(heads)), wants_cache.set(not drops_cache), unlabelled_tokens.set(unlabelled)
         try:
             output = with_labels(module, call, forward, module, *args, **kwargs)

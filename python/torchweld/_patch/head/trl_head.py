@@ -180,7 +180,7 @@ def insert_head(model: nn.Module) -> None:
                 if not torch.compiler.is_compiling():
                     warnings.warn(message, stacklevel=1)
         call, weight = by_name(self, args, kwargs), self.get_output_embeddings().weight
-        unlabelled = UnlabelledTokens.of(call.get("labels" if call.get("shift_labels") is None else "shift_labels"))
+        unlabelled = UnlabelledTokens.of(call)
         if unlabelled is None or weight.is_meta:
             return with_labels(self, call, copy, self, *args, **kwargs)
         outer = _unlabelled.set((unlabelled, weight))
