@@ -60,6 +60,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """A test's random inputs must not depend on which tests ran before it in the same process."""
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def no_silent_fallback():
     with warnings.catch_warnings():
         warnings.simplefilter("error", torchweld.BackendWarning)

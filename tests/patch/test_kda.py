@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchweld
-from tests.support.models import FAMILIES, assert_close, assert_same_gradients, perturb, token_ids, transformers
+from tests.support.models import FAMILIES, assert_close, assert_same_backward, perturb, token_ids, transformers
 from tests.support.recording import _Recorder, ops_run
 from torchweld._patch.code import undecorated
 from torchweld.compat import fla
@@ -69,8 +69,7 @@ def assert_same_step(stock, patched, expected, run):
     with _Recorder() as recorder:
         actual = run(patched)
     assert_close(actual, expected)
-    torch.autograd.backward([actual, expected], [torch.randn_like(expected)] * 2)
-    assert_same_gradients(patched, stock)
+    assert_same_backward(patched, stock, actual, expected)
     op = torch.ops.torchweld._gated_delta_rule_fwd.default
     names = [argument.name for argument in op._schema.arguments]
     return [dict(zip(names, args, strict=True)) for called, args in recorder.calls if called is op]

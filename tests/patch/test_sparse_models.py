@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import torchweld
 from tests.support.accuracy import rms
 from tests.support.indexed_models import AT, IDS, PADDED, SPARSE, first_indexer, fresh_pair
-from tests.support.models import FAMILIES, assert_close, assert_same_gradients, perturb, token_ids, transformers
+from tests.support.models import FAMILIES, assert_close, assert_same_backward, perturb, token_ids, transformers
 from tests.support.recording import _Recorder, ops_run
 from torchweld._patch.layers import sparse_mla
 from torchweld._patch.layers.sparse_layer import TiesGoToLowerIndex
@@ -77,8 +77,7 @@ def assert_same_step(stock, patched, expected=None, ids=IDS, **batch):
     with ops_run() as ops:
         actual = patched(ids, use_cache=False, **batch).logits
     assert_close(actual, expected)
-    torch.autograd.backward([actual, expected], [torch.randn_like(expected)] * 2)
-    assert_same_gradients(patched, stock)
+    assert_same_backward(patched, stock, actual, expected)
     return ops
 
 

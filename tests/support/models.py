@@ -1,5 +1,6 @@
 """Tiny models of the main kinds in transformers, and ways to compare it with its stock twin."""
 
+import collections
 import contextlib
 import copy
 
@@ -149,6 +150,25 @@ def assert_same_gradients(patched, stock, limit=2e-4):
         assert (ours.grad is None) == (theirs.grad is None), name
         if ours.grad is not None:
             assert_close(ours.grad, theirs.grad, limit)
+
+
+def assert_same_backward(patched, stock, actual, expected):
+    """Compares each parameter's gradients from `actual` and `expected`, for several random upstream gradients at once.
+
+    Under a single one, the gradient of a scalar parameter can happen to cancel to the size of its rounding error.
+    """
+    gradients = collections.defaultdict(list)
+    for upstream in torch.randn(4, *expected.shape, generator=torch.Generator().manual_seed(2)).to(expected):
+        patched.zero_grad()
+        stock.zero_grad()
+        torch.autograd.backward([actual, expected], [upstream] * 2, retain_graph=True)
+        for (name, ours), theirs in zip(patched.named_parameters(), stock.parameters(), strict=True):
+            assert (ours.grad is None) == (theirs.grad is None), name
+            if ours.grad is not None:
+                gradients[name].append(torch.stack([ours.grad, theirs.grad]))
+    assert gradients
+    for name in gradients:
+        assert_close(*torch.stack(gradients[name], 1))
 
 
 def assert_same_step(stock, patched, runs=("attention",), **batch):
