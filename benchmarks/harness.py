@@ -3,12 +3,14 @@
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Function = Callable[..., Tensor]
+Step = Callable[[], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,14 @@ def upstream_for(out: Tensor) -> Tensor:
     """Gives an upstream gradient for `out`. That of an integer result is float32, and no step reads it."""
     dtype = out.dtype if out.is_floating_point() else torch.float32
     return torch.randn_like(out, dtype=dtype) if out.dim() else torch.ones_like(out)
+
+
+def random_step(function: Function, *shapes: tuple[int, ...], constants: int = 0) -> Step:
+    """Its inputs are bfloat16, on the default device. The last `constants` of them get no gradient."""
+    inputs = tuple(torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
+    for tensor in inputs[: len(inputs) - constants]:
+        tensor.requires_grad_()
+    return partial(run_step, function, inputs, upstream_for(function(*inputs)))
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

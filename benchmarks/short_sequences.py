@@ -4,7 +4,6 @@ It fails if a step takes over 1.5 times the time or the memory.
 """
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
@@ -13,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchweld
-from benchmarks.harness import clock, peak_mib, run_step, upstream_for
+from benchmarks.harness import Step, clock, peak_mib, random_step
 
 TOKENS, MOST_COST = 32768, 1.5
-Step = Callable[[], list[Tensor]]
 
 
 def batches(tokens: int) -> dict[str, list[int]]:
@@ -29,10 +27,6 @@ def steps(lengths: list[int]) -> dict[str, Step]:
     """Their tensors are on the default device."""
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
-    def step(function: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Step:
-        inputs = tuple(torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
-        return partial(run_step, function, inputs, upstream_for(function(*inputs)))
-
     def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         gates = F.logsigmoid(g.float()), beta.sigmoid()
         return torchweld.gated_delta_rule(q, k, v, *gates, qk_l2norm=True, cu_seqlens=bounds)[0]
@@ -44,9 +38,9 @@ def steps(lengths: list[int]) -> dict[str, Step]:
     tokens = sum(lengths)
     keys, values = (1, tokens, 16, 128), (1, tokens, 32, 128)
     return {
-        "attention": step(attend, *((tokens, heads, 128) for heads in (32, 8, 8))),
-        "gated_delta_rule": step(delta_rule, keys, keys, values, values[:3], values[:3]),
-        "causal_conv1d": step(convolve, (1, tokens, 8192), (8192, 4)),
+        "attention": random_step(attend, *((tokens, heads, 128) for heads in (32, 8, 8))),
+        "gated_delta_rule": random_step(delta_rule, keys, keys, values, values[:3], values[:3]),
+        "causal_conv1d": random_step(convolve, (1, tokens, 8192), (8192, 4)),
     }
 
 

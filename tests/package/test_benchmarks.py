@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from benchmarks import models, short_sequences, sweep
+import torchweld
+from benchmarks import models, scaling, short_sequences, sweep
 from benchmarks.cases import GROUPS
 from benchmarks.harness import as_leaves, run_step, upstream_for
 from tests.support.models import assert_close
@@ -51,6 +52,15 @@ def test_short_sequences_hold_the_same_tokens_as_the_long_ones():
         with ops_run() as ops:
             assert all(x.isfinite().all() for step in short_sequences.steps(lengths).values() for x in step())
         assert set(ops) == {"attention", "gated_delta_rule", "causal_conv1d"}
+
+
+@pytest.mark.parametrize("tokens", [scaling.TOKENS, scaling.FACTOR * scaling.TOKENS])
+def test_the_scaled_calls_reach_every_op(tokens):
+    with torch.device("meta"), ops_run() as ops:
+        for call in scaling.calls(tokens):
+            gradients = call.step()()[1:]
+            assert [x.shape for x in gradients] == call.shapes[: len(call.shapes) - call.constants], call.name
+    assert set(ops) == set(torchweld._library.build_info["sources"])
 
 
 def test_the_step_under_sft_trainer():
