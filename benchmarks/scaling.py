@@ -4,7 +4,7 @@ It fails if a step's time over its arithmetic, or its memory over its tokens, gr
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +22,7 @@ TOKENS, FACTOR, MOST_EXCESS = 8192, 10, 1.25
 class Call:
     name: str
     function: Function
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     power: int = 1
     """Of the number of tokens, in the arithmetic."""
     constants: int = 0
@@ -41,8 +41,9 @@ def _attention_calls(tokens: int) -> Iterator[Call]:
     packed, bounds = [shape[1:] for shape in dense], torch.arange(0, tokens + 1, 1024, dtype=torch.int32)
     yield Call("attention, packed", partial(causal, cu_seqlens_q=bounds, cu_seqlens_k=bounds), packed)
     segments = torch.arange(len(bounds) - 1)
-    tree = {"cu_seqlens": bounds, "parent": torch.where(segments % 8 > 0, segments // 8 * 8, -1)}
-    yield Call("shared_prefix_attention", partial(torchweld.shared_prefix_attention, **tree), packed)
+    parent = torch.where(segments % 8 > 0, segments // 8 * 8, -1)
+    shared = partial(torchweld.shared_prefix_attention, cu_seqlens=bounds, parent=parent)
+    yield Call("shared_prefix_attention", shared, packed)
 
     indexer = [(1, tokens, 64, 128), (1, tokens, 128), (1, tokens, 64)]
     yield Call("index_topk", partial(torchweld.index_topk, topk=512), indexer, power=2, constants=3)
@@ -70,7 +71,7 @@ def _other_calls(tokens: int) -> Iterator[Call]:
 
     index = torch.rand(tokens, 128).topk(8).indices
     experts = [(tokens, 2048), (128, 1536, 2048), (128, 2048, 768), (tokens, 8)]
-    yield Call("moe", lambda *inputs: torchweld.moe(*inputs[:3], index, inputs[3]), experts)
+    yield Call("moe", lambda x, gate_up, down, weight: torchweld.moe(x, gate_up, down, index, weight), experts)
 
     rows, head, target = (tokens, 4096), (128256, 4096), torch.randint(128256, (tokens,))
     yield Call("embedding", partial(torchweld.embedding, target), [head])
