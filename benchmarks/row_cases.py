@@ -83,8 +83,14 @@ def swiglu() -> Iterator[Case]:
 
 
 def gated_activation() -> Iterator[Case]:
+    def with_plain_clamps(gate: Tensor, up: Tensor, limit: float | None = None, **options: Any) -> Tensor:
+        """Models call `torch.clamp`, which is quicker than the reference's clamp."""
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return reference.gated_activation(gate, up, **options)
+
     for name, options in GATINGS.items():
-        ours, eager = partial(torchweld.gated_activation, **options), partial(reference.gated_activation, **options)
+        ours, eager = partial(torchweld.gated_activation, **options), partial(with_plain_clamps, **options)
         yield _case([(16384, 14336)] * 2, ours, eager, passes=(3, 8), note=name)
 
 

@@ -21,7 +21,7 @@ def gated_activation(
         up: Shaped and typed as ``gate``.
         activation: ``"silu"``, which is ``x * sigmoid(alpha * x)``, ``"gelu"`` or ``"gelu_tanh"``.
         alpha: Only for ``"silu"``. gpt-oss uses 1.702.
-        limit: Positive, or None for no clamp. A value exactly at it passes its gradient, as in `torch.clamp`.
+        limit: Positive, or None for no clamp. A value exactly at it passes its gradient.
         up_offset: Added to ``up`` after its clamp.
         backend: ``"auto"``, or a backend that must run the call or raise.
     """

@@ -2,6 +2,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def _clamp(x: Tensor, low: float | None, high: float) -> Tensor:
+    """A value exactly at a bound passes its gradient. Whether `torch.clamp` passes it depends on the torch version."""
+    clamped = x.detach().clamp(low, high)
+    return x.where(x == clamped, clamped)
+
+
 def gated_activation(
     gate: Tensor,
     up: Tensor,
@@ -13,7 +19,7 @@ def gated_activation(
 ) -> Tensor:
     """See `torchweld.gated_activation`."""
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = _clamp(gate, None, limit), _clamp(up, -limit, limit)
     if activation == "silu":
         activated = F.silu(gate) if alpha == 1 else gate * (alpha * gate).sigmoid()
     else:

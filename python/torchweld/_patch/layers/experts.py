@@ -16,7 +16,6 @@ from torchweld._patch.layers.gating import SCALES, Gating, identify
 from torchweld._patch.probe import agrees, noise, rows, shape_of, twin_of
 from torchweld._patch.recompute import AsInForward
 from torchweld._patch.subclass import Args, Finding, Forward, Kwargs, Rule, by_name, stock_class
-from torchweld.reference._activations import gated_activation
 
 # The sizes of a twin's experts.
 _FEATURES, _INNER = 8, 12
@@ -77,7 +76,7 @@ def find_activation(function: Callable[[Tensor], Tensor], has_gate: bool) -> tup
         theirs = functools.partial(of_halves, axis)
         if gating := identify(theirs, _INNER):
             gate, up = rows(SCALES, _INNER).split(1)
-            if agrees(theirs, functools.partial(gated_activation, **gating.options()), gate, up):
+            if agrees(theirs, gating.eager, gate, up):
                 return gating, interleaved
     return None
 

@@ -17,7 +17,6 @@ from torchweld._patch.guards import Assumptions, are_plain, can_run
 from torchweld._patch.layers.gating import SCALES, Gating, identify
 from torchweld._patch.probe import agrees, projection_sizes, rows, twin_of
 from torchweld._patch.subclass import Args, Finding, Forward, Kwargs, Rule
-from torchweld.reference._activations import gated_activation as plain_gated_activation
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class GatedMLP(Rule):
         first, second = parts if len(parts) == 2 else parts[0].chunk(2, -1)
         gate, up = (first, second) if self.gate_is_first else (second, first)
         is_served = self._can_run(gate) and are_plain(up) and gate.dtype == up.dtype and gate.shape == up.shape
-        out = (gated_activation if is_served else plain_gated_activation)(gate, up, **self.gating.options())
+        out = gated_activation(gate, up, **self.gating.options()) if is_served else self.gating.eager(gate, up)
         for name in (self.inner_dropout, self.output):
             out = out if name is None else getattr(module, name)(out)
         return F.dropout(out, self.dropout, module.training) if self.dropout else out

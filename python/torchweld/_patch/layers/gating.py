@@ -28,6 +28,13 @@ class Gating(NamedTuple):
         numbers = {"alpha": self.alpha, "limit": self.limit, "up_offset": self.up_offset}
         return {"activation": self.activation} | {name: as_constant(value) for name, value in numbers.items()}
 
+    def eager(self, gate: Tensor, up: Tensor) -> Tensor:
+        """Runs the operators that a model runs. The reference's clamp would take more passes over memory."""
+        options = self.options()
+        if (limit := options.pop("limit")) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gated_activation(gate, up, **options)
+
 
 def as_constant(number: Any) -> Any:
     """With dynamic shapes Dynamo makes numbers symbolic, which a function that runs at trace time cannot take."""
@@ -59,7 +66,7 @@ def identify(function: Callable[[Tensor, Tensor], Tensor], width: int) -> Gating
     alpha = _rounded(math.log(activated / (_SMALL - activated)) / _SMALL)
     for activation, own_alpha in (("silu", 1.0), ("gelu", 1.0), ("gelu_tanh", 1.0), ("silu", alpha)):
         gating = Gating(activation, own_alpha, limit if 0 < limit < _HUGE / 2 else None, up_offset)
-        actual = gated_activation(*grid.unbind(1), **gating.options())
+        actual = gating.eager(*grid.unbind(1))
         if ((actual - expected).abs() <= 1e-5 * (expected.abs() + grid[:, 1].abs().clamp(max=limit))).all():
             return gating
     return None
