@@ -34,7 +34,8 @@ def help_topics(characters: int) -> list[dict[str, str]]:
     passages = [
         text[start : start + characters] for text in topics.values() for start in range(0, len(text), characters)
     ]
-    cuts = [(text, text.find(" ", len(text) // 3)) for text in passages]
+    # The prompt is short enough to leave room for a completion even if each character is a token.
+    cuts = [(text, text.find(" ", len(text) // 6)) for text in passages]
     return [{"prompt": text[:cut].rstrip(), "completion": " " + text[cut:].strip()} for text, cut in cuts if cut > 0]
 
 
