@@ -64,7 +64,7 @@ def test_the_scaled_calls_reach_every_op(tokens):
 
 
 def test_the_step_under_sft_trainer():
-    pytest.importorskip("trl")
+    pytest.importorskip("trl", minversion="1.21")
     with InPlaceOfTheGpu("cpu"):
         trainer, find_loss = models._under_sft_trainer("qwen3", (2, 16), **models._widths(64, 32, 48, 2, 1, 16))
     models.CONTENDERS["torchweld, trainer"](trainer)

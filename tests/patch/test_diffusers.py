@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -113,7 +114,10 @@ def wan():
 def qwen_image():
     sizes = {"num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 6, 6)}
     model = diffusers.QwenImageTransformer2DModel(in_channels=16, out_channels=4, joint_attention_dim=8, **sizes)
-    return model, {"hidden_states": torch.randn(2, 12, 16), "img_shapes": [[(1, 3, 4)]] * 2}
+    inputs = {"hidden_states": torch.randn(2, 12, 16), "img_shapes": [[(1, 3, 4)]] * 2}
+    if "txt_seq_lens" in inspect.signature(model.forward).parameters:  # diffusers 0.36 requires it
+        inputs["txt_seq_lens"] = [5, 5]
+    return model, inputs
 
 
 def sdxl():
