@@ -51,6 +51,21 @@ def test_training_is_unchanged(name, tmp_path):
     assert ("ref_model.model.layers.0.self_attn" in report.switched) == has_reference
 
 
+@pytest.mark.parametrize("return_entropy", [False, True])
+def test_policy_and_reference_with_equal_weights_tie_exactly(return_entropy):
+    """DPO logs which reward is larger, so a rounding error in the first step would show as an accuracy."""
+    head = trl_head._Logprobs(kernels.ChunkedLogProbFunction)
+    head.differentiates_entropy = return_entropy
+    hidden, weight = torch.randn(500, 64, requires_grad=True), torch.randn(264, 64).div(8).requires_grad_()
+    inputs = hidden, weight, None, torch.randint(264, (500,)), 1.0, 64, None, 1.0
+    with ops_run() as ops:
+        policy = head.apply(*inputs, ("log_probs", *trl_head._STATISTICS), None, None, None)
+        with torch.no_grad():
+            reference = head.apply(*inputs, ("log_probs",), None, None, None)
+    assert ops["linear_loss"] == 2 and torch.equal(policy[0], reference[0])
+    assert all(unasked is None for unasked in reference[1:])
+
+
 @on_each_device
 def test_mixed_precision(device, tmp_path):
     """accelerate has wrapped the reference model's forward by the time that it is patched."""

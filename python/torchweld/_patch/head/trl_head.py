@@ -102,14 +102,16 @@ class _Logprobs:
         options: dict[str, Any] = {"temperature": temperature / scale, "softcap": None if cap is None else cap / scale}
         has_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in head)
         with_entropy = self._expects_entropy_gradient() and "entropy" in outputs and has_gradient
-        names = [name for name in _STATISTICS[int(with_entropy) :] if name in outputs]
+        # A scan may round differently if it finds the entropy. TRL asks for it of the policy and not of the reference
+        # model, and DPO's first rewards are 0 only if the two agree in every bit, so every call finds it.
+        names = [name for name in _STATISTICS[int(with_entropy) :] if name in (*outputs, "entropy")]
         results = linear_logprobs(*head, return_entropy=with_entropy, statistics=names, **options)
-        logprobs, found = results[0] if with_entropy or names else results, results[-1] if names else {}
+        logprobs, found = results[0], results[-1] if names else {}
         if with_entropy:
             found["entropy"] = results[1]
-        elif "entropy" in found and has_gradient:
+        elif "entropy" in outputs and has_gradient:
             found["entropy"] = _LateEntropy.apply(found["entropy"], self, options, *head)
-        return logprobs, *(found.get(name) for name in _STATISTICS), None
+        return logprobs, *(found[name] if name in outputs else None for name in _STATISTICS), None
 
 
 @functools.cache
