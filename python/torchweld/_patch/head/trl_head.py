@@ -102,8 +102,8 @@ class _Logprobs:
         options: dict[str, Any] = {"temperature": temperature / scale, "softcap": None if cap is None else cap / scale}
         has_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in head)
         with_entropy = self._expects_entropy_gradient() and "entropy" in outputs and has_gradient
-        # A scan may round differently if it finds the entropy. TRL asks for it of the policy and not of the reference
-        # model, and DPO's first rewards are 0 only if the two agree in every bit, so every call finds it.
+        # Every call computes the entropy, because asking for it can change how the softmax is rounded. TRL asks for it
+        # only from the policy, and DPO's first rewards are 0 only if the reference model rounds in the same way.
         names = [name for name in _STATISTICS[int(with_entropy) :] if name in (*outputs, "entropy")]
         results = linear_logprobs(*head, return_entropy=with_entropy, statistics=names, **options)
         logprobs, found = results[0], results[-1] if names else {}
