@@ -68,6 +68,19 @@ void check_every_kind_of_call(int batch, int groups, int group_channels, int pix
   }
 }
 
+void check_waves(int clusters, int resident, int cluster) {
+  const int tiles = clusters * cluster;
+  const Waves waves = plan_waves(tiles, resident * cluster);
+  std::vector<int> takers(tiles);
+  for (uint32_t block = 0; block < waves.grid_blocks(); ++block) {
+    const uint32_t wave = waves.by_blocks.quotient(block), first = waves.starts[wave] + block % waves.blocks;
+    check(wave < waves.count && first < waves.starts[wave + 1], "each block has a tile");
+    check(first % cluster == block % cluster, "a block's rank in its cluster is its split");
+    for (uint32_t tile = first; tile < waves.starts[wave + 1]; tile += waves.blocks) ++takers[tile];
+  }
+  check(std::count(takers.begin(), takers.end(), 1) == tiles, "each tile is taken once");
+}
+
 Plan image_plan(int batch, int channels, int side, bool channels_last, const Hardware& hardware = kHopper) {
   return plan_launch({batch, channels, side * side, 32, channels_last, Dtype::kBFloat16}, true, hardware);
 }
@@ -84,6 +97,9 @@ int main() {
         }
       }
     }
+  }
+  for (int clusters = 1; clusters < 700; ++clusters) {
+    for (const int resident : {1, 30, 132}) check_waves(clusters, resident, clusters % 2 == 0 ? 1 : 8);
   }
   check_every_kind_of_call(1, 1, 1, 1 << 29);
   check_every_kind_of_call(1, 1, 1 << 29, 1);

@@ -272,22 +272,25 @@ __global__ void __maxnreg__(scheduled_registers(kLayout))
 }
 
 template <class Pass, Layout kLayout>
-__global__ void __maxnreg__(kFusedRegisters) clustered_tiles(const __grid_constant__ Params params, uint32_t tiles) {
+__global__ void __maxnreg__(kFusedRegisters)
+    clustered_tiles(const __grid_constant__ Params params, const __grid_constant__ Waves waves) {
   using Worker = TileWorker<Pass, kLayout, true>;
   const int cluster = params.plan.splits;
-  Worker worker(params, blockIdx.x);
+  const uint32_t wave = waves.by_blocks.quotient(blockIdx.x), place = blockIdx.x - wave * waves.blocks;
+  const uint32_t first = waves.starts[wave] + place, end = waves.starts[wave + 1];
+  Worker worker(params, first);
   worker.column.start_loading(0);
   worker.share_descriptions();
   worker.column.start_loading(1);
   __syncthreads();
 
 #pragma unroll 1
-  for (uint32_t following = blockIdx.x + gridDim.x, iteration = 0;; following += gridDim.x, ++iteration) {
+  for (uint32_t following = first + waves.blocks, iteration = 0;; following += waves.blocks, ++iteration) {
     const Tile& tile = worker.tile;
     const SharedArrays& smem = worker.smem;
-    const bool is_last = following >= tiles;
+    const bool is_last = following >= end;
     // While the tile's loads are in flight, the block sets up the next tile.
-    Worker next(params, min(following, tiles - 1), ~iteration % 2);
+    Worker next(params, min(following, end - 1), ~iteration % 2);
     if (is_last) next.column.drop();
     next.column.pin();
     if (!is_last && threadIdx.x >= blockDim.x - kWarpSize) prefetch_descriptions<Pass>(params, next.tile);
@@ -300,6 +303,9 @@ __global__ void __maxnreg__(kFusedRegisters) clustered_tiles(const __grid_consta
     if (cluster > 1) cluster_arrive_release_smem();
     is_last ? pdl_launch_dependents() : next.share_descriptions();
     next.column.prefetch(kPrefetchEighths);
+    // A block of the next wave is about to take this tile.
+    if (kLayout == Layout::kPixelVectors && is_last && blockIdx.x + waves.blocks < gridDim.x)
+      Worker(params, end + place).column.prefetch(kPrefetchEighths);
     if (cluster > 1) {
       cluster_wait();
       worker.for_each_channel([&](int channel) {
@@ -381,12 +387,6 @@ __global__ void __maxnreg__((kMaxRegisters<Pass, kLayout>)) map_tiles(const __gr
   });
 }
 
-// A cluster that starts late would hold up the end by its whole share, so long shares are dealt over several waves.
-inline int64_t waves_of_clusters(int64_t share) {
-  constexpr int64_t kMaxSingleShare = 6, kMinShare = 3, kMaxWaves = 4;
-  return share <= kMaxSingleShare ? 1 : std::min(ceil_div(share, kMinShare), kMaxWaves);
-}
-
 template <class Pass, Layout kLayout>
 cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
   const Plan& plan = params.plan;
@@ -404,9 +404,9 @@ cudaError_t launch_layout(const Params& params, cudaStream_t stream) {
       const auto kernel = clustered_tiles<Pass, kLayout>;
       int at_once = 0;
       TORCHWELD_TRY(query_occupancy(reinterpret_cast<const void*>(kernel), grid, at_once));
-      const int64_t wave = int64_t{at_once} * plan.splits;
-      grid.blocks = std::min(tiles, wave * waves_of_clusters(ceil_div(tiles, wave)));
-      return launch(kernel, grid, stream, params, tiles);
+      const Waves waves = plan_waves(tiles, int64_t{at_once} * plan.splits);
+      grid.blocks = waves.grid_blocks();
+      return launch(kernel, grid, stream, params, waves);
     }
   }
 

@@ -69,6 +69,30 @@ struct Plan {
   int64_t blocks(const Sizes& sizes) const { return sizes.batch * channel_tiles * splits; }
 };
 
+// How the blocks of a cluster reduce share the tiles. The grid is a few waves of the `blocks` that run at once, and
+// those of a wave stride over its range of tiles.
+struct Waves {
+  static constexpr int kMost = 3;
+  uint32_t blocks, count;
+  uint32_t starts[kMost + 1];
+  FastDivisor by_blocks;
+
+  int64_t grid_blocks() const { return (count - 1) * blocks + std::min(blocks, starts[count] - starts[count - 1]); }
+};
+
+// A cluster that starts late, while another stream holds its SM, ends late by its whole share. So each wave takes only
+// two thirds of the tiles that remain, and the short later waves go to whichever SMs are free.
+inline Waves plan_waves(int64_t tiles, int64_t resident_blocks) {
+  Waves waves{static_cast<uint32_t>(std::min(tiles, resident_blocks))};
+  waves.by_blocks = FastDivisor::of(waves.blocks);
+  for (int64_t taken = 0; taken < tiles; waves.starts[++waves.count] = static_cast<uint32_t>(taken)) {
+    const int64_t share = ceil_div(tiles - taken, waves.blocks);
+    const bool is_last = waves.count + 1 == Waves::kMost || (waves.count == 0 && share <= 2);
+    taken = std::min(tiles, taken + (is_last ? share : (2 * share + 1) / 3) * waves.blocks);
+  }
+  return waves;
+}
+
 constexpr int kRowThreads = 256;
 
 // An input without pixels would make tiles of a few bytes, so its groups are taken as rows if a warp can hold one.
