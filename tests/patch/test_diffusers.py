@@ -2,6 +2,7 @@ import contextlib
 import copy
 import importlib
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import torchweld
 from tests.support.models import assert_close, perturb
 from tests.support.recording import ops_run
+from torchweld._patch.layers import upsampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:patch:")
 diffusers = pytest.importorskip("diffusers")
@@ -77,6 +79,83 @@ def test_a_hook_between_a_norm_and_its_silu_keeps_its_effect(hooked):
     with ops_run() as ops:
         assert_close(patched(x, None), stock(x, None))
     assert "group_norm" in ops
+
+
+def upsampler(channels, **options):
+    return importlib.import_module("diffusers.models.upsampling").Upsample2D(channels, use_conv=True, **options)
+
+
+def folded_calls(layer, *args, **kwargs):
+    """Gives the result, and how many transposed convolutions made it."""
+    with mock.patch("torch.nn.functional.conv_transpose2d", wraps=torch.conv_transpose2d) as spy:
+        return layer(*args, **kwargs), spy.call_count
+
+
+@pytest.fixture
+def small_images_fold(monkeypatch):
+    monkeypatch.setattr(upsampling, "FEWEST_PIXELS", 1)
+    monkeypatch.setattr(upsampling, "FEWEST_ELEMENTS", 1)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("device", "dtype", "limit"),
+    [("cpu", torch.float32, 1e-4), pytest.param("cuda", torch.bfloat16, 5e-3, marks=pytest.mark.gpu)],
+)
+def test_a_large_image_is_upsampled_by_a_transposed_convolution(device, dtype, limit, layout):
+    patched = upsampler(16, out_channels=8).to(device, dtype, memory_format=layout)
+    stock = copy.deepcopy(patched).double()
+    assert torchweld.patch(patched).switched == [""]
+    x = torch.randn(2, 16, 367, 358).to(device, dtype, memory_format=layout).requires_grad_()
+    assert folded_calls(patched, x[:, :, :64])[1] == 0
+    (actual, calls), expected = folded_calls(patched, x), stock(x.double())
+    assert calls == 1 and actual.is_contiguous(memory_format=layout)
+    upstream = torch.randn_like(actual)
+    ours = actual, *torch.autograd.grad(actual, [x, *patched.parameters()], upstream)
+    theirs = expected, *torch.autograd.grad(expected, [x, *stock.parameters()], upstream.double())
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one - other).norm() < limit * other.norm()
+
+
+UPSAMPLER_CHANGES = {
+    "circular": lambda layer: setattr(layer.conv, "padding_mode", "circular"),
+    "hook": lambda layer: layer.conv.register_forward_hook(lambda module, inputs, output: output - 1),
+    "pre-hook": lambda layer: layer.conv.register_forward_pre_hook(lambda module, inputs: inputs[0].relu()),
+    "method": lambda layer: setattr(layer.conv, "_conv_forward", lambda x, weight, bias: x),
+    "wrapped": lambda layer: setattr(layer, "conv", torch.nn.Sequential(layer.conv, torch.nn.Tanh())),
+    "parametrized": lambda layer: torch.nn.utils.parametrizations.weight_norm(layer.conv),
+    "no interpolation": lambda layer: setattr(layer, "interpolate", False),
+    "norm": lambda layer: setattr(layer, "norm", torch.nn.LayerNorm(4)),
+}
+
+
+@pytest.mark.usefixtures("small_images_fold")
+@pytest.mark.parametrize("change", UPSAMPLER_CHANGES)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_changed_upsampler_keeps_its_effect(change, when):
+    stock, x = upsampler(4), torch.randn(2, 4, 3, 5)
+    patched = copy.deepcopy(stock)
+    if when == "after":
+        torchweld.patch(patched)
+        assert folded_calls(patched, x)[1] == 1
+    for layer in (stock, patched):
+        UPSAMPLER_CHANGES[change](layer)
+    if when == "before":
+        torchweld.patch(patched)
+    actual, calls = folded_calls(patched, x)
+    assert_close(actual, stock(x))
+    assert calls == 0
+
+
+@pytest.mark.usefixtures("small_images_fold")
+@pytest.mark.parametrize("size", [None, (5, 9)], ids=str)
+def test_an_upsampler_under_compile_and_with_an_output_size(size):
+    stock, x = upsampler(4, bias=False), torch.randn(2, 4, 3, 5)
+    patched, graphs = copy.deepcopy(stock), []
+    torchweld.patch(patched)
+    compiled = torch.compile(patched, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_close(compiled(x, size), stock(x, size))
+    assert ("conv_transpose2d" in graphs[0]) == (size is None)
 
 
 def test_the_group_norm_of_a_transposed_input_can_be_viewed():

@@ -32,6 +32,7 @@ from torchweld._patch.layers.rope import ropes_of
 from torchweld._patch.layers.sparse_layer import KINDS, Part, SparseLayer, parts_of
 from torchweld._patch.layers.sparse_mla import find_sparse_latent_attention
 from torchweld._patch.layers.sparse_pooled import find_pooled_attention
+from torchweld._patch.layers.upsampling import find_upsample
 from torchweld._patch.parallel import can_switch_inside, switch_inside
 from torchweld._patch.probe import probing, projection_sizes, shape_of
 from torchweld._patch.report import PatchReport, pattern_of
@@ -50,6 +51,7 @@ _FINDERS: dict[Callable[[nn.Module], Finding | None], str] = {
     find_norm: "other",
     find_mlp: "other",
     find_resnet_block: "other",
+    find_upsample: "other",
 }
 
 
