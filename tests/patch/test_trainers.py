@@ -51,13 +51,15 @@ def test_training_is_unchanged(name, tmp_path):
     assert ("ref_model.model.layers.0.self_attn" in report.switched) == has_reference
 
 
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("differentiates_entropy", [False, True])
-def test_policy_and_reference_with_equal_weights_tie_exactly(differentiates_entropy):
+def test_policy_and_reference_with_equal_weights_tie_exactly(device, dtype, differentiates_entropy):
     """DPO logs which reward is larger, so a rounding error in the first step would show as an accuracy."""
     head = trl_head._Logprobs(kernels.ChunkedLogProbFunction)
     head.differentiates_entropy = differentiates_entropy
-    hidden, weight = torch.randn(500, 64, requires_grad=True), torch.randn(264, 64).div(8).requires_grad_()
-    inputs = hidden, weight, None, torch.randint(264, (500,)), 1.0, 64, None, 1.0
+    hidden, weight = (x.to(device, dtype).requires_grad_() for x in (torch.randn(500, 64), torch.randn(264, 64) / 8))
+    inputs = hidden, weight, None, torch.randint(264, (500,), device=device), 1.0, 64, None, 1.0
     with ops_run() as ops:
         policy = head.apply(*inputs, ("log_probs", *trl_head._STATISTICS), None, None, None)
         with torch.no_grad():
