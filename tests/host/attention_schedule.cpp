@@ -52,15 +52,15 @@ void fill_tables(const Geometry& geometry, const TileScheduler& scheduler) {
 }
 
 // Gives the schedule's items, after checking that they cover each token of each head split once.
-std::vector<WorkTile> check_coverage(const Geometry& geometry, const TileScheduler& scheduler) {
+std::vector<WorkTile> check_coverage(const Geometry& geometry, const TileScheduler& scheduler, int adjacent_tiles = 1) {
   fill_tables(geometry, scheduler);
   const Tiling& tiling = scheduler.tiling;
   const int tokens = tiling.of_keys ? geometry.k_tokens : geometry.q_tokens;
   std::vector<int> visits(static_cast<size_t>(geometry.batch) * scheduler.head_splits * tokens);
   std::vector<WorkTile> items;
   std::set<std::tuple<int, int, int>> taken;
-  for (WorkTile work = scheduler.at(geometry, 0); work.entry >= 0;
-       work = scheduler.at(geometry, static_cast<int>(items.size()))) {
+  for (WorkTile work = scheduler.at(geometry, 0, adjacent_tiles); work.entry >= 0;
+       work = scheduler.at(geometry, static_cast<int>(items.size()), adjacent_tiles)) {
     items.push_back(work);
     taken.insert({work.entry, work.head_split, work.tile});
     // A deterministic backward waits for the key tile before, which must therefore be running already.
@@ -113,6 +113,7 @@ void check_backward(const Geometry& geometry, const Sizes& sizes, Arena arena) {
     of_rows.tiling = tiling;
     fill_tables(geometry, of_rows);
   }
+  for (const int adjacent_tiles : {2, 4}) check_coverage(geometry, plan.scheduler, adjacent_tiles);
   std::set<int> partials;
   for (const WorkTile& work : check_coverage(geometry, plan.scheduler)) {
     const Mask mask(geometry.band, work.sequence);
@@ -261,4 +262,14 @@ int main() {
   const ForwardPlan plan = plan_forward(generation, {32, 8, 128, 128, 128}, 132, true, arena);
   check(plan.packed_heads == 4 && plan.scheduler.blocks > 100,
         "one query against many keys fills the GPU, and reads each key once");
+
+  const Geometry training{
+      .batch = 2, .q_tokens = 1100, .k_tokens = 1100, .band = {kOpen, 0}, .dilation = 1, .packed_sequences = -1};
+  const auto overlaps_postprocess = [&](const Sizes& sizes, int mask_heads) {
+    const BackwardKernel kernel = backward_kernel(sizes, true, 132);
+    return plan_backward(training, sizes, kernel, false, arena, {}, mask_heads).finished_parts != nullptr;
+  };
+  check(overlaps_postprocess({32, 8, 128, 128, 128}, 0), "postprocess starts beside long items");
+  check(!overlaps_postprocess({32, 8, 256, 256, 256}, 0) && !overlaps_postprocess({32, 8, 128, 128, 128}, 1),
+        "but not beside the kernels that do not count their items");
 }

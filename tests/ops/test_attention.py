@@ -268,6 +268,32 @@ def test_a_window_over_whole_groups_of_heads(target, sizes):
     check(SPEC, target, dense(target.maker(), 700, batch=16, heads=(9, 3), sizes=sizes, window=(200, 0)))
 
 
+# On Hopper a block takes several heads in each of these, and dQ is rounded while other blocks still run.
+LONG_ITEMS = {
+    "dense": lambda make, **options: dense(make, 1100, **options),
+    "padded": lambda make, **options: dense(make, 1100, batch=3, padding=([0, 300, 0], [900, 1100, 0]), **options),
+    "packed": lambda make, **options: packed(
+        make, [0, 900, 900, 1000, 2000], [0, 1100, 1800, 1800, 2900], 3, **options
+    ),
+}
+
+
+@on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("sizes", HEAD_SIZES[:5], ids=str)
+@pytest.mark.parametrize("name", LONG_ITEMS)
+def test_many_long_items_of_several_heads(target, sizes, name):
+    arguments = LONG_ITEMS[name](target.maker(), heads=(32, 8), sizes=sizes, causal=True)
+    check(SPEC, target, arguments)
+    assert_graph_follows(SPEC, repeatable(SPEC, target, arguments), v=arguments["v"].flip(-1))
+
+
+@pytest.mark.sanitize
+@on_targets(SPEC, choose=kernel_targets)
+def test_long_items_with_few_queries_repeat(target):
+    arguments = packed(target.maker(), [0, 70, 70, 80], [0, 2100, 2200, 2200], heads=(32, 16), sizes=(64, 64))
+    assert_same_bits(*(evaluate(SPEC, SPEC.function, repeatable(SPEC, target, arguments)) for _ in range(2)))
+
+
 @on_targets(SPEC, choose=kernel_targets)
 def test_thousands_of_packed_sequences(target):
     bounds = [0, *itertools.accumulate(index % 4 for index in range(2500))]

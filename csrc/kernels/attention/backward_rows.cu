@@ -7,6 +7,7 @@
 
 #include "kernels/attention/gradient_rows.cuh"
 #include "kernels/attention/launch.cuh"
+#include "kernels/common/device/semaphore.cuh"
 #include "kernels/common/device/vector.cuh"
 
 namespace torchweld::attention {
@@ -80,6 +81,8 @@ __global__ void __launch_bounds__(kThreads) preprocess(const __grid_constant__ B
     plan.row_stats[blockIdx.x].delta[row] = delta;
     if (exists && params.deltas) params.deltas[index] = delta;
   }
+  if (plan.finished_parts && work.tile == 0 && threadIdx.x == 0 && work.head_split < plan.scheduler.head_splits)
+    plan.finished_parts_of(work.entry, work.head_split) = 0;
   if (plan.semaphores && threadIdx.x < kMaxGradQParts)
     plan.semaphores[kMaxGradQParts * int64_t{blockIdx.x} + threadIdx.x] = 0;
   if (sequence.k_length < plan.sum_tiling.min_keys) return clear_unreached_rows<T>(params, work, exists, token);
@@ -131,11 +134,30 @@ __device__ __forceinline__ Accumulator<kColumns> sum_partials(const BackwardPara
   return gradient;
 }
 
+// Beside the main kernel, a sequence's blocks take its heads in the order in which that finishes them. This moves
+// `work` and `block` to that order, and waits for the head.
+__device__ __forceinline__ void await_head(const BackwardParams& params, WorkTile& work, uint32_t& block) {
+  const BackwardPlan& plan = params.plan;
+  const int heads = params.sizes.q_heads, tiles = plan.sum_tiling.tiles_of(work.sequence);
+  const int index = work.tile * heads + work.head_split;
+  work.head_split = index / tiles, work.tile = index % tiles;
+  block += work.tile * heads + work.head_split - index;
+  if (threadIdx.x == 0) {
+    const int expected = kGradQHalves * plan.scheduler.listed_tiles(plan.scheduler.tiling, work.sequence);
+    const int* finished = &plan.finished_parts_of(work.entry, work.head_split / plan.heads_per_item);
+    while (load_acquire(finished) < expected) __nanosleep(500);
+  }
+  __syncthreads();
+}
+
 template <class T, int kColumns, bool kTransposed = false>
 __global__ void __launch_bounds__(kThreads) postprocess(const __grid_constant__ BackwardParams params) {
-  const uint32_t block = gridDim.x - 1 - blockIdx.x;  // the sums added to last are still in L2
-  const WorkTile work = locate_rows(params, params.plan.sum_tiling, block);
+  const bool overlaps = params.plan.finished_parts;
+  uint32_t block = overlaps ? blockIdx.x : gridDim.x - 1 - blockIdx.x;  // the sums added to last are still in L2
+  WorkTile work = locate_rows(params, params.plan.sum_tiling, block);
+  if (overlaps && blockIdx.x == gridDim.x - 1) pdl_wait();  // or a later kernel could overtake the main one
   if (work.entry < 0) return;
+  if (overlaps) await_head(params, work, block);
   const bool has_partials = params.plan.target_of(params.geometry.band, work.sequence) == DqTarget::kPartials;
   const uint32_t record = record_of_sums(params, work, first_row_tile(params, work, block));
   Accumulator<kColumns> gradient;
@@ -199,7 +221,8 @@ cudaError_t launch_gqa_sum(const GqaSum& sum, cudaStream_t stream) {
 }
 
 cudaError_t launch_postprocess(const BackwardParams& params, bool transposed, cudaStream_t stream) {
-  const Grid grid = row_grid(params, params.plan.sum_tiling);
+  Grid grid = row_grid(params, params.plan.sum_tiling);
+  grid.uses_pdl = params.plan.finished_parts != nullptr;
   return with_16_bit_type(params.dtype, [&]<class T>() {
     if (transposed) return launch(postprocess<T, 128, true>, grid, stream, params);
     constexpr std::array kKernels = {postprocess<T, 32>, postprocess<T, 64>, postprocess<T, 96>, postprocess<T, 128>};

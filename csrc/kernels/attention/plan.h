@@ -65,7 +65,7 @@ constexpr int backward_block_n_sm80(int compiled_key_dim) { return compiled_key_
 // Whether Hopper's backward gives each item to a cluster of two CTAs.
 constexpr bool uses_cluster(int compiled_key_dim) { return compiled_key_dim == 256; }
 
-constexpr int kMaxGradQParts = 4;  // of a tile's columns, each added by its own warps
+constexpr int kGradQHalves = 2, kMaxGradQParts = 4;  // of a tile's columns, each added by its own warps
 
 // What a plan must know of the backward kernel that will follow it.
 struct BackwardKernel {
@@ -135,6 +135,7 @@ struct ForwardPlan {
 struct BackwardPlan {
   TileScheduler scheduler;  // a head split is `heads_per_item` query heads of one GQA group
   int heads_per_item;
+  int adjacent_tiles;  // for Hopper's kernels; see TileScheduler::at
   Tiling row_tiling;
   Tiling sum_tiling;  // the same, but without the sequences whose target is the result
   int padded_key_dim;
@@ -145,6 +146,13 @@ struct BackwardPlan {
   // These have one for each tile of the accumulator and query head.
   float* grad_q_sums;  // the accumulator, kBackwardBlockM x padded_key_dim in register order, or the partials
   Clearing* clearing;  // null if the sums are cleared before the main kernel
+  // Null unless the postprocess kernel starts on the SMs that the main kernel leaves first. For each entry and head
+  // split, it counts the parts of dQ's columns that the key tiles have added, which are kGradQHalves for each.
+  int* finished_parts;
+
+  TORCHWELD_HOST_DEVICE int& finished_parts_of(int entry, int head_split) const {
+    return finished_parts[int64_t{entry} * scheduler.head_splits + head_split];
+  }
 
   TORCHWELD_HOST_DEVICE bool writes_grad_q() const { return sum_tiling.min_keys > 0; }
 
@@ -343,7 +351,15 @@ inline BackwardPlan plan_backward(const Geometry& geometry, const Sizes& sizes, 
       chained ? int64_t{max_blocks} * kTrailingSteps * 2 * kBackwardBlockM : planning::kCacheBytes / token_bytes;
   plan.scheduler = planning::make_scheduler(geometry, key_tiling, sizes.q_heads / plan.heads_per_item,
                                             cached_tokens / plan.heads_per_item, chained, max_blocks, arena);
+  plan.adjacent_tiles = chained ? 1 : 4;
   const int64_t row_tiles = planning::narrow(int64_t{plan.row_tiling.capacity} * sizes.q_heads);
+  // Items of several heads are so long that the blocks end far apart. dQ is then written while they run, so its memory
+  // is not spare.
+  if (kernel.handles_own_sums && plan.heads_per_item > 1 && plan.partials == DqPartials::kNever && !writes_grad_q &&
+      mask_heads == 0) {
+    plan.finished_parts = arena.take<int>(int64_t{geometry.entries()} * plan.scheduler.head_splits);
+    spare = {};
+  }
   const bool fits_spare = !writes_grad_q && row_tiles * sizeof(RowStats) <= spare.size();
   plan.row_stats = fits_spare ? reinterpret_cast<RowStats*>(spare.data()) : arena.take<RowStats>(row_tiles);
   const int64_t sums = int64_t{plan.first_sums(plan.sum_tiling.capacity)} * sizes.q_heads;

@@ -68,7 +68,10 @@ struct TileScheduler {
 
   // L2 swizzle: head splits go in groups that fit L2, and a group's longest tiles under a causal mask go first. The
   // last group is widened to two items a block, so that its short tiles fill the gaps between its long ones.
-  TORCHWELD_HOST_DEVICE WorkTile at(const Geometry& geometry, int item) const {
+  //
+  // A widened group does not fit L2. If a head split's tiles go `adjacent_tiles` at a time, those start together and
+  // still share what they stream. The shortest tiles go one at a time, so that the blocks end together.
+  TORCHWELD_HOST_DEVICE WorkTile at(const Geometry& geometry, int item, int adjacent_tiles = 1) const {
     WorkTile work = locate(tiling, geometry, item / head_splits, 0);
     if (work.entry < 0) return work;
     const int tiles = tiling.tiles_of(work.sequence);
@@ -81,9 +84,12 @@ struct TileScheduler {
         std::max(0, all_head_splits - std::max(l2_group_size, ceil_div(2 * blocks, tiles))) / l2_group_size;
     const int group = std::min(index / (l2_group_size * tiles), last_group);
     const int group_size = group == last_group ? all_head_splits - group * l2_group_size : l2_group_size;
-    const int within = index - group * l2_group_size * tiles, head_split = group * l2_group_size + within % group_size;
+    const int within = index - group * l2_group_size * tiles;
+    const int run = within < (tiles / adjacent_tiles - 1) * adjacent_tiles * group_size ? adjacent_tiles : 1;
+    const int head_split = group * l2_group_size + within / run % group_size;
+    const int place = within / (run * group_size) * run + within % run;
 
-    work.tile = tiling.of_keys ? within / group_size : tiles - 1 - within / group_size;
+    work.tile = tiling.of_keys ? place : tiles - 1 - place;
     work.head_split = head_split % head_splits;
     if (!sequences) work.entry = work.sequence.batch = head_split / head_splits;
     return work;

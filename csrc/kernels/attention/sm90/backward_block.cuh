@@ -69,6 +69,7 @@ class BackwardBlock {
   // Gives the warps their roles. The consumers run `consume()`.
   template <class Consume>
   __device__ __forceinline__ void start(const Maps& maps, const Consume& consume) {
+    if (params_.plan.finished_parts) pdl_launch_dependents();
     if (threadIdx.x == 0) {
       smem_.k_pipeline.init(kConsumerWarps);
       smem_.v_pipeline.init(kConsumerWarps);
@@ -93,7 +94,10 @@ class BackwardBlock {
     warpgroup_reg_dealloc<kProducerRegisters>();
     const int warp = uniform(warp_in_warpgroup());
     if (warp < kConsumers && has_adders()) {
-      smem_.queue.for_each_item([&](const Item& item) { add_staged(item, warp); });
+      smem_.queue.for_each_item([&](const Item& item) {
+        add_staged(item, warp);
+        if constexpr (!kWide && !kHasMask) count_finished(item);
+      });
     } else if (warp == kSchedulerWarp) {
       const auto describe = [&](Item& item, const WorkTile& work) {
         static_cast<BackwardItem&>(item) = {params_, work, kBackwardBlockNSm90};
@@ -118,9 +122,10 @@ class BackwardBlock {
         const auto for_item = [&] { return params_.plan.scheduler.fetch_next(iteration == 0, blockIdx.x / kBlocks); };
         return kWide ? smem_.broadcast.send(iteration, for_item) : for_item();
       };
-      smem_.queue.run_scheduler(params_.geometry, params_.plan.scheduler, fetch_next, describe, [&](const Item& item) {
-        if (!kWide && item.target == DqTarget::kAccumulator) clear_sums(item);
-      });
+      smem_.queue.run_scheduler(params_.geometry, params_.plan.scheduler, params_.plan.adjacent_tiles, fetch_next,
+                                describe, [&](const Item& item) {
+                                  if (!kWide && item.target == DqTarget::kAccumulator) clear_sums(item);
+                                });
     } else if (warp == kConsumers && elect_one()) {
       prefetch_descriptors(maps);
       prefetch_descriptor(maps.grad_out);
@@ -404,6 +409,15 @@ class BackwardBlock {
       tma_store_wait<0>();
       if (is_leader) item.release_semaphore(unreleased);
     }
+  }
+
+  // Tells the postprocess kernel, which may be running, that this warp's part of an item's dQ has been added.
+  __device__ __forceinline__ void count_finished(const Item& item) const {
+    if (!params_.plan.finished_parts || item.work.sequence.q_length == 0) return;
+    tma_store_wait<0>();
+    fence_proxy_async_global();
+    __syncwarp();
+    if (lane_index() == 0) add_release(&params_.plan.finished_parts_of(item.work.entry, item.work.head_split), 1);
   }
 
   __device__ __forceinline__ void load_queries(const Item& item, StepCursor& step) {

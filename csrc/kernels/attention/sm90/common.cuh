@@ -82,13 +82,13 @@ struct WorkQueue {
   // One lane calls `fetch_next(iteration)`, and `describe(item, work)` to fill the item. Then all call `prepare(item)`.
   template <class FetchNext, class Describe, class Prepare>
   __device__ __forceinline__ void run_scheduler(const Geometry& geometry, const TileScheduler& scheduler,
-                                                const FetchNext& fetch_next, const Describe& describe,
-                                                const Prepare& prepare) {
+                                                int adjacent_tiles, const FetchNext& fetch_next,
+                                                const Describe& describe, const Prepare& prepare) {
     for (uint32_t iteration = 0;; requested.wait(iteration++)) {
       Item& item = items[pipeline.stage(iteration)];
       __syncwarp();
       if (elect_one()) {
-        const WorkTile work = scheduler.at(geometry, fetch_next(iteration));
+        const WorkTile work = scheduler.at(geometry, fetch_next(iteration), adjacent_tiles);
         Barrier& published = pipeline.acquire(iteration);
         item.work.entry = -1;
         if (work.entry >= 0) describe(item, work);

@@ -82,7 +82,7 @@ class Forward {
       }
       if (warp == kSchedulerWarp) {
         smem_.queue.run_scheduler(
-            params_.geometry, params_.plan.scheduler,
+            params_.geometry, params_.plan.scheduler, /*adjacent_tiles=*/1,
             [&](uint32_t iteration) { return params_.plan.scheduler.fetch_next(iteration == 0); },
             [&](Item& item, const WorkTile& work) {
               item.work = work;
