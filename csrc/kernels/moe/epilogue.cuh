@@ -17,10 +17,10 @@ template <Gemm kGemm>
 constexpr int kSubtilesPerOutput = kGemm == Gemm::kActivation ? 2 : 1;
 
 // The pieces between `prepare` and `write`. kActivation stages its subtiles, and activates three quarters of the rows.
-// kGradPreactivation prefetches for the next subtile, differentiates each quarter of the columns, and writes [dG dU].
+// kGradPreactivation differentiates each half of the columns.
 template <Gemm kGemm>
 constexpr int kEarlyPieces = kGemm == Gemm::kActivation          ? 4
-                             : kGemm == Gemm::kGradPreactivation ? 6
+                             : kGemm == Gemm::kGradPreactivation ? 2
                                                                  : 0;
 
 // Where a subtile belongs. Only its first `rows` exist, if any.
@@ -78,6 +78,7 @@ class Epilogue {
       place.in(params_.preactivation, 0, params_.columns).fetch(first_);
       place.in(params_.preactivation, 1, params_.columns).fetch(second_);
       cp_async_commit();
+      prefetch({place.expert, place.row, place.rows, place.column + kBlockK});
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         weights_[half] = grad_weights_[half] = 0;
@@ -93,16 +94,12 @@ class Epilogue {
     if constexpr (kGemm == Gemm::kActivation) {
       piece == 0 ? stage(subtiles) : activate(place, piece - 1);
     } else if constexpr (kGemm == Gemm::kGradPreactivation) {
-      if (piece == 0) {
-        prefetch({place.expert, place.row, place.rows, place.column + kBlockK});
-      } else if (piece > kQuarters) {
-        write_grad_preactivation(place);
-      } else {
-        cp_async_wait<0>();
-        __syncwarp();
-        with_gated_activation<T, true>(params_.gating,
-                                       [&](auto gating) { differentiate(gating, subtiles[0], piece - 1); });
-      }
+      cp_async_wait<0>();
+      __syncwarp();
+      with_gated_activation<T, true>(params_.gating, [&](auto gating) {
+        differentiate(gating, subtiles[0], 2 * piece);
+        differentiate(gating, subtiles[0], 2 * piece + 1);
+      });
     }
   }
 
@@ -111,6 +108,7 @@ class Epilogue {
     if constexpr (kGemm == Gemm::kActivation) {
       activate(place, kQuarters - 1);
     } else if constexpr (kGemm == Gemm::kGradPreactivation) {
+      write_grad_preactivation(place);
       if (params_.weighted_activation.data) place.in(params_.weighted_activation).write(subtiles[0], first_);
       if (params_.grad_weight_parts) write_grad_weight_parts(place);
     } else if constexpr (kGemm == Gemm::kLinear) {
