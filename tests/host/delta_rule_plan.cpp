@@ -86,6 +86,25 @@ void check_packed(std::mt19937& random) {
         "the tables have room");
 }
 
+// Replays the counts of a scan with so many stages.
+void check_saved_steps(int tokens, int stages) {
+  const int chunks = ceil_div(tokens, kChunk);
+  std::set<int> counted, visited;
+  for (int step = 0; step < chunks; ++step) {
+    const int steps = step + 1 - stages - SavedSteps::kPendingSteps;
+    if (!SavedSteps::is_counted(steps, chunks)) continue;
+    check(steps / SavedSteps::kGroupSteps <= SavedSteps::counters(dense(1, tokens, 1)), "each count has a counter");
+    counted.insert(steps);
+  }
+  for (int place = 0; place < chunks; ++place) {
+    const int chunk = SavedSteps::chunk_at(place, chunks), steps = SavedSteps::needed_by(chunk, chunks);
+    check(chunk >= 0 && chunk < chunks && visited.insert(chunk).second, "the gradients take each chunk once");
+    check(steps == 0 || counted.contains(steps), "a wait ends");
+    check(steps == 0 || (steps > chunk && steps >= chunks - chunk), "both scans have then passed the chunk");
+  }
+  check(SavedSteps::needed_by(0, chunks) == 0, "the gradients cannot end before the scans");
+}
+
 int64_t workspace_bytes(int sequences, int heads) {
   Arena arena;
   make_plan({1, 32768, heads, heads, 128, 128, true, sequences}, true, kNumSMs, arena);
@@ -106,6 +125,9 @@ int main() {
     }
   }
   check_dense(dense(1, 1 << 29, 64), true);
+  for (int tokens = planning::kMinOverlappedTokens; tokens < 5000; tokens += 21) {
+    for (int stages = 1; stages <= SavedSteps::kMaxStages; ++stages) check_saved_steps(tokens, stages);
+  }
   std::mt19937 random(0);
   for (int draw = 0; draw < 20000; ++draw) check_packed(random);
 

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import torchweld
 from tests.registry.gated_delta_rule import SIZES, SPEC, STATELESS, call, with_resets
 from tests.support.accuracy import check, rms
-from tests.support.running import assert_same_bits, evaluate, in_float64, map_tensors
+from tests.support.running import assert_graph_follows, assert_same_bits, evaluate, in_float64, map_tensors
 from tests.support.spec import Maker, kernel_targets, on_targets
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -220,10 +220,40 @@ def test_scans_wait_for_their_chunks(target, sizes, batch, bounds):
     assert_within_limits(target, arguments)
 
 
+@on_targets(SPEC, choose=kernel_targets)
+@each_gate
+@pytest.mark.parametrize(
+    ("length", "batch", "heads", "sizes"),
+    [
+        (2048, 1, (16, 32), (128, 128)),
+        (2100, 1, (18, 18), (128, 64)),
+        (2500, 2, (25, 25), (128, 128)),
+        (3001, 1, (6, 24), (64, 136)),
+        (2113, 5, (16, 32), (128, 128)),
+    ],
+    ids=str,
+)
+def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(target, channels, length, batch, heads, sizes):
+    """On Hopper, a long dense call overlaps its kernels in both directions. A packed batch of several does not."""
+    dense = call(target.maker(), length, batch, heads, sizes, channels=channels, backend=target.backend, **STATELESS)
+    overlapped = evaluate(SPEC, SPEC.function, dense)
+
+    def in_one_row(tensors):
+        return map_tensors(lambda tensor: tensor.flatten(0, 1)[None], tensors)
+
+    bounds = target.maker().indices([0, *range(0, batch * length + 1, length)])
+    packed = in_one_row(dense) | {"cu_seqlens": bounds}
+    in_turn = evaluate(SPEC, SPEC.function, packed, upstream=in_one_row(overlapped.upstream))
+    assert_same_bits(in_one_row(overlapped), in_turn)
+    assert_graph_follows(SPEC, dense, v=dense["v"].flip(1))
+
+
 @pytest.mark.sanitize
 @on_targets(SPEC, choose=kernel_targets)
-def test_a_call_that_prepares_ahead_repeats(target):
-    arguments = call(target.maker(), 2050, heads=(1, 12), sizes=(64, 64), backend=target.backend)
+@each_gate
+def test_a_call_that_prepares_ahead_repeats(target, channels):
+    heads = (17, 17) if channels else (1, 12)
+    arguments = call(target.maker(), 2050, heads=heads, sizes=(64, 64), channels=channels, backend=target.backend)
     assert_same_bits(*(evaluate(SPEC, SPEC.function, arguments) for _ in range(2)))
 
 

@@ -4,7 +4,7 @@
 //
 // Tiling:  there is a block for each chunk and value head, and three share an SM. A warp has 16 tokens, and walks the
 //          channels 16 at a time. Rows are scaled to about unit length, so the operands are float16 whatever the
-//          inputs.
+//          inputs. When this kernel overlaps the scans, its blocks are persistent.
 // Roles:   a block is one warpgroup. Pairs within a warp's tokens come from its own registers, one mma for each level
 //          of blocks. For the other pairs, the warps exchange their keys and their decays at each step.
 // Memory:  48 KB for the three decayed tiles, two of which replace q and k, and are in turn replaced by M and P. The
@@ -34,6 +34,7 @@ struct ChannelWyStorage {
   alignas(16) float2 diagonal_pairs[kChunk];
   float warp_sums[kWarpgroupWarps];
   Pipeline<1> pipeline;
+  int work_index, work_end;
 };
 
 // A thread's share of 16 tokens by 16 channels.
@@ -269,19 +270,16 @@ __device__ __forceinline__ void take_channels(ChannelWyStorage& smem, int step, 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarpgroupThreads, 3)
-    channel_wy_transform(const __grid_constant__ Params params, const __grid_constant__ Maps maps,
-                         const Divisors divisors) {
+__device__ __forceinline__ void transform_channels(const Params& params, const Maps& maps, const Divisors& divisors,
+                                                   const TokenSpan& chunk, int head, WyChunk<Gating::kChannel>& wy,
+                                                   uint32_t iteration) {
   auto& smem = dynamic_smem<ChannelWyStorage>();
-  const int number = divisors.heads.quotient(blockIdx.x), head = blockIdx.x - number * params.sizes.value_heads;
-  const TokenSpan chunk = params.plan.chunking.chunk(number).span;
-  auto& wy = wy_chunk<Gating::kChannel>(params, blockIdx.x);
   if (chunk.length == 0) {
     if (params.plan.is_kept) clear(wy);
     return;
   }
 
-  if (copies_for(1)) start_loading_inputs(smem, maps, chunk, divisors.group.quotient(head), 0);
+  if (copies_for(1)) start_loading_inputs(smem, maps, chunk, divisors.group.quotient(head), iteration);
   prefetch_gates(params, chunk, head);
   RawGates raw(params, chunk, head);
   raw.fetch(0);
@@ -292,7 +290,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 3)
       threadIdx.x < key_dim ? load_or(params.gate_bias, int64_t{head} * key_dim + threadIdx.x, 0) : 0.f;
   if (warp_in_warpgroup() == 2) pair_in(smem.factors.beta) = read_pair(params, params.beta, chunk, head);
   __syncthreads();
-  smem.pipeline.wait(0);
+  smem.pipeline.wait(iteration);
   measure_rows<T>(params, smem);
   __syncthreads();
 
@@ -330,11 +328,12 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 3)
 }
 
 template <class T>
-cudaError_t launch_channel_wy_transform(const Params& params, const Maps& maps, cudaStream_t stream) {
-  const Grid grid{int64_t{params.plan.chunking.chunks} * params.sizes.value_heads, kWarpgroupThreads,
-                  sizeof(ChannelWyStorage)};
-  return launch(channel_wy_transform<T>, grid, stream, params, maps, Divisors::of(params.sizes));
-}
+struct ChannelTransform {
+  using SharedStorage = ChannelWyStorage;
+  static constexpr Gating kGating = Gating::kChannel;
+  static constexpr int kBlocksInSm = 3;
+  static constexpr auto kRun = transform_channels<T>;
+};
 
 }  // namespace
 }  // namespace torchweld::gated_delta_rule

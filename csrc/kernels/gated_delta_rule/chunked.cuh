@@ -10,7 +10,7 @@ namespace {
 
 // Only the sources for channel gates include the definitions of these.
 template <class T>
-cudaError_t launch_channel_wy_transform(const Params& params, const Maps& maps, cudaStream_t stream);
+struct ChannelTransform;
 template <class T>
 cudaError_t launch_channel_gradients(const BackwardParams& params, const Maps& maps, cudaStream_t stream);
 
@@ -27,11 +27,8 @@ cudaError_t launch_preliminaries(const Params& params, Maps& maps, bool has_wy, 
   TORCHWELD_TRY(make_tensor_map(maps.q, params.q, keys, box));
   TORCHWELD_TRY(make_tensor_map(maps.k, params.k, keys, box));
   TORCHWELD_TRY(map_values(maps.v, params.sizes, params.v));
-  if constexpr (kGating == Gating::kHead) {
-    if (!has_wy) TORCHWELD_TRY((launch_wy_transform<T, kKeyDim>(params, maps, stream)));
-  } else {
-    if (!has_wy) TORCHWELD_TRY(launch_channel_wy_transform<T>(params, maps, stream));
-  }
+  using Transform = std::conditional_t<kGating == Gating::kHead, HeadTransform<T, kKeyDim>, ChannelTransform<T>>;
+  if (!has_wy) TORCHWELD_TRY(launch_wy_transform<Transform>(params, maps, stream));
   if (!params.plan.is_split) return cudaSuccess;
   TORCHWELD_TRY((launch_summaries<T, kKeyDim, kGating>(params, maps, grad_final_state, stream)));
   return launch_chain(params, stream);

@@ -2,7 +2,7 @@
 //
 // Tiling:  a persistent block takes one chunk of one key head at a time, and loops over the value blocks of its value
 //          heads. Its first item is its own index, and it claims the others from a counter, so a block that starts late
-//          holds up nothing.
+//          holds up nothing. On Hopper a block of a long dense call starts as soon as the scans leave an SM free.
 // Roles:   there are two consumer warpgroups. On Hopper one producer thread loads the value blocks and another loads q
 //          and k, so that neither waits for the other's buffers, and a third claims the items.
 // Memory:  at K = 128, a stage takes 24 KB for a value block's tokens, 32 KB for its states, or 32 KB for q and k.
@@ -77,11 +77,26 @@ struct GradientLoader {
   const Maps& maps;
   SharedStorage& smem;
 
+  // Gives the chunk at a place in the order in which the scans finish them, once they have finished it.
+  __device__ __forceinline__ int await_chunk(int place, int key_head) const {
+    const Sizes& sizes = params.sizes;
+    const int chunks = ceil_div(sizes.tokens, kChunk), batch = place / chunks;
+    const int chunk = SavedSteps::chunk_at(place % chunks, chunks);
+    if (const int steps = SavedSteps::needed_by(chunk, chunks)) {
+      await_count(&params.saved_in_group(steps, batch, key_head), 2 * sizes.group() * sizes.value_blocks());
+    } else {
+      pdl_wait();
+    }
+    return batch * chunks + chunk;
+  }
+
   __device__ __forceinline__ const Item& claim_item(uint32_t iteration) const {
     const uint32_t key_heads = params.sizes.key_heads;
     const uint32_t index = iteration == 0 ? blockIdx.x : gridDim.x + atomicAdd(params.plan.claimed_items, 1);
-    const int key_head = index % key_heads, chunk = index / key_heads, group = params.sizes.group();
+    const int key_head = index % key_heads, place = index / key_heads, group = params.sizes.group();
     const Chunking& chunking = params.plan.chunking;
+    const bool waits = kHopper && params.plan.saved_steps && place < chunking.chunks;
+    const int chunk = waits ? await_chunk(place, key_head) : place;
     return smem.items[iteration % 2] = {chunk < chunking.chunks ? chunking.chunk(chunk) : Chunk{},
                                         chunk,
                                         key_head,
@@ -255,7 +270,10 @@ __device__ __forceinline__ void run_gradient_block(const Params& params, const M
 template <class SharedStorage>
 Grid gradient_grid(const Params& params) {
   const int64_t items = int64_t{params.plan.chunking.chunks} * params.sizes.key_heads;
-  return {std::min<int64_t>(items, params.gpu.num_sms), kGradientThreads, sizeof(SharedStorage)};
+  return {.blocks = std::min<int64_t>(items, params.gpu.num_sms),
+          .threads = kGradientThreads,
+          .smem_bytes = sizeof(SharedStorage),
+          .uses_pdl = kHopper && params.plan.saved_steps};
 }
 
 }  // namespace

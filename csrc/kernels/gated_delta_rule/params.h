@@ -32,6 +32,12 @@ struct Params {
                                   1)[(chunk_group * sizes.batch + batch) * sizes.value_heads + value_head];
   }
 
+  // The counter of the group that ends after so many steps.
+  TORCHWELD_HOST_DEVICE int& saved_in_group(int steps, int batch, int key_head) const {
+    const int64_t step_group = steps / SavedSteps::kGroupSteps - 1;
+    return plan.saved_steps[(step_group * sizes.batch + batch) * sizes.key_heads + key_head];
+  }
+
   // One matrix of an array [entries, value_heads, key_dim, columns], which may be null.
   template <class Float>
   TORCHWELD_HOST_DEVICE Float* matrix_in(Float* array, int entry, int value_head, int columns) const {

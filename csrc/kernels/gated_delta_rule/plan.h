@@ -50,6 +50,34 @@ struct Progress {
   }
 };
 
+// What backward's scans count while the gradients' kernel runs beside them. The two scans start at opposite ends of a
+// sequence, so the chunks become ready from its middle outwards. There is a counter for each group of steps, batch
+// entry and key head, to which each value block of each scan adds 1 once it has saved those steps' results.
+struct SavedSteps {
+  static constexpr int kGroupSteps = 4;
+  // A consumer lets the stores of so many steps be pending, and its producer hears of them up to kMaxStages later.
+  static constexpr int kPendingSteps = 2, kMaxStages = 3;
+
+  static int64_t counters(const Sizes& sizes) {
+    return int64_t{sizes.tokens} / (kChunk * kGroupSteps) * sizes.batch * sizes.key_heads;
+  }
+
+  // No chunk is ready before the scans have met.
+  TORCHWELD_HOST_DEVICE static bool is_counted(int steps, int chunks) {
+    return steps % kGroupSteps == 0 && 2 * steps >= chunks;
+  }
+
+  TORCHWELD_HOST_DEVICE static int chunk_at(int place, int chunks) {
+    return place % 2 == 0 ? chunks / 2 + place / 2 : chunks / 2 - 1 - place / 2;
+  }
+
+  // The steps that must have been counted before a chunk is ready, or 0 if it must wait for the scans to end.
+  TORCHWELD_HOST_DEVICE static int needed_by(int chunk, int chunks) {
+    const int steps = round_up(std::max(chunk + 1, chunks - chunk), kGroupSteps);
+    return steps <= chunks - kMaxStages - kPendingSteps ? steps : 0;
+  }
+};
+
 // The kernel for the sequences that the chunks leave out.
 enum class ShortKernel { kNone, kRecurrent, kPairwise };
 
@@ -63,6 +91,7 @@ struct Plan {
   void *saved_states, *saved_gradients;
   HeadTensor saved_deltas;  // each value block is a head
   int* claimed_items;       // counts the work of the gradients' kernel
+  int* saved_steps;         // SavedSteps' counters, which follow that one; null unless the kernels overlap
   Progress* progress;       // null unless the scans leave it room
   // When split, for each segment and value head: the K x K matrix by which it multiplies a state, the state that leaves
   // it, and in backward the gradient of the one that enters it.
@@ -101,12 +130,28 @@ inline int segment_chunks(const Sizes& sizes, int num_sms) {
   return std::max(ceil_div(sizes.tokens, segments * kChunk), kMinSegmentChunks);
 }
 
-// Whether the WY transform should run on the SMs that long scans leave idle. It may then take longer by as much as a
-// scan takes. A scan's step is about as long as transforming a chunk for every other SM.
+// With channel gates the WY transform outlasts the scans, so a block of theirs takes two value blocks to spare an SM.
+inline int64_t scans_beside_transform(const Sizes& sizes) {
+  const int width = sizes.gating == Gating::kChannel ? 2 : 1;
+  return int64_t{sizes.batch} * sizes.value_heads * ceil_div(sizes.value_blocks(), width);
+}
+
+// Whether the WY transform should run on the SMs that long scans leave idle. With a gate for each head, a scan's step
+// is about as long as transforming a chunk for every other SM, and the transform may take longer by as much as a scan
+// takes. With channel gates, a transform of very few heads would not make up for the slower scans.
 inline bool leaves_room(const Sizes& sizes, int num_sms) {
-  const int64_t heads = int64_t{sizes.batch} * sizes.value_heads, scans = heads * sizes.value_blocks();
-  return sizes.gating == Gating::kHead && sizes.sequences == sizes.batch && sizes.tokens >= kMinOverlappedTokens &&
-         scans < num_sms && heads * scans <= (num_sms - scans) * num_sms / 2;
+  const int64_t heads = int64_t{sizes.batch} * sizes.value_heads, scans = scans_beside_transform(sizes);
+  if (sizes.sequences != sizes.batch || sizes.tokens < kMinOverlappedTokens) return false;
+  if (sizes.gating == Gating::kChannel) return heads > num_sms / 8 && scans <= num_sms * 3 / 4;
+  return scans < num_sms && heads * scans <= (num_sms - scans) * num_sms / 2;
+}
+
+// How many chunks, over all heads, the scans' SMs help to transform first, so that both kernels end together. With
+// channel gates, an SM transforms three chunks while a scan takes ten steps.
+inline int64_t chunks_before_scans(const Sizes& sizes, int num_sms) {
+  if (sizes.gating == Gating::kHead) return 0;
+  const int64_t steps = ceil_div(sizes.tokens, kChunk), others = num_sms - scans_beside_transform(sizes);
+  return std::max<int64_t>(0, steps * sizes.batch * sizes.value_heads - steps * others * 3 / 10);
 }
 
 inline void* take_tiles(Arena& arena, int64_t bytes) {
@@ -160,7 +205,9 @@ inline Plan make_plan(const Sizes& sizes, bool backward, int num_sms, Arena& are
     const int64_t in_entry = int64_t{sizes.tokens} * kBlockV;
     plan.saved_deltas = {planning::take_tiles(arena, row_bytes * sizes.batch * sizes.tokens), in_entry, kBlockV,
                          sizes.batch * in_entry};
-    plan.claimed_items = arena.take<int>(1);
+    const bool overlaps = !sizes.is_packed && !plan.is_split && sizes.tokens >= planning::kMinOverlappedTokens;
+    plan.claimed_items = arena.take<int>(1 + (overlaps ? SavedSteps::counters(sizes) : 0));
+    if (overlaps) plan.saved_steps = plan.claimed_items + 1;
   }
   if (plan.is_split) {
     const int64_t rows = int64_t{chunking.split_segments} * sizes.value_heads * sizes.key_dim;

@@ -49,7 +49,8 @@ struct ScanShape {
   using Outgoing = std::conditional_t<kHopper, TokensAndState, TokensOnly>;
 
   static constexpr int kRoom = (kSmemCapacity - 2048) / kBlocksInSm - kValueBlocks * sizeof(Outgoing);
-  static constexpr int kStages = kHopper ? std::min<int>(3, kRoom / (sizeof(Stage) + sizeof(FactorsOf<kGating>))) : 1;
+  static constexpr int kStages =
+      kHopper ? std::min<int>(SavedSteps::kMaxStages, kRoom / (sizeof(Stage) + sizeof(FactorsOf<kGating>))) : 1;
 
   struct SharedStorage {
     Stage stages[kStages];
@@ -184,7 +185,10 @@ class Scanner {
       if (!copies_for(0)) return;
       do {
 #pragma unroll 1
-        for (int step = 0; step < item_.segment.chunks(); ++step) load_chunk(step, iteration++);
+        for (int step = 0; step < item_.segment.chunks(); ++step) {
+          load_chunk(step, iteration++);
+          if constexpr (kSaves) count_saved(step + 1 - Shape::kStages - SavedSteps::kPendingSteps);
+        }
       } while (advance());
     } else {
       if constexpr (kValueBlocks > 1) warpgroup_reg_alloc<232>();
@@ -197,6 +201,13 @@ class Scanner {
 
  private:
   __device__ __forceinline__ bool advance() { return (kOutputs || kSaves) && item_.advance(params_, grid_); }
+
+  // The producer counts for the consumers, whose chain of steps a fence would hold up.
+  __device__ __forceinline__ void count_saved(int steps) const {
+    if (!params_.plan.saved_steps || !SavedSteps::is_counted(steps, item_.segment.chunks())) return;
+    const int key_head = item_.head / params_.sizes.group();
+    count_stored(&params_.saved_in_group(steps, item_.segment.span.batch, key_head), warpgroups_);
+  }
 
   template <class Leaving>
   __device__ __forceinline__ void compute(const float* entering, const Leaving& find_leaving, uint32_t& iteration) {
@@ -225,6 +236,7 @@ class Scanner {
       } else {
         step_on(state, stage, step);
       }
+      if constexpr (kSaves) wait_until_stored<2 * SavedSteps::kPendingSteps>();  // A step stores two tiles.
       smem_.pipeline.release(iteration);
     }
 
@@ -270,7 +282,7 @@ class Scanner {
     const int chunk = kReversed ? item_.segment.chunks() - 1 - step : step, token = chunk * kChunk;
     const int key_head = item_.head / params_.sizes.group();
     const auto& wy = wy_chunk<kGating>(params_, record(chunk));
-    if (!kByChannel && kOutputs && kValueBlocks == 1 && params_.plan.progress && chunk % Progress::kGroupChunks == 0) {
+    if (kOutputs && params_.plan.progress && chunk % Progress::kGroupChunks == 0) {
       await_count(&params_.finished_in_group(item_.segment.span.batch, chunk, item_.head),
                   min(Progress::kGroupChunks, ceil_div(params_.sizes.tokens, kChunk) - chunk));
     }
@@ -532,7 +544,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
              const Segment& segment = item.segment;
              return segment.is_last() ? params.state_in(params.final_state, segment.sequence, item.head) : nullptr;
            });
-  if (kValueBlocks == 1 && threadIdx.x == 0) pdl_wait();  // or a later kernel could overtake it
+  if (threadIdx.x == 0) pdl_wait();  // or a later kernel could overtake it
 }
 
 template <class T, int kKeyDim, Gating kGating, int kValueBlocks,
@@ -540,7 +552,11 @@ template <class T, int kKeyDim, Gating kGating, int kValueBlocks,
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
     scan_states(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps,
                 const __grid_constant__ ScanGrid grid) {
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.plan.claimed_items = 0;  // for the next kernel
+  if (kHopper && params.plan.saved_steps) {
+    pdl_launch_dependents();
+  } else if (blockIdx.x == 0 && threadIdx.x == 0) {
+    *params.plan.claimed_items = 0;  // for the next kernel
+  }
   const ScanItem first(params, grid);
   if (first.scan == 0) {
     const auto entering = [&](const ScanItem& item) {
@@ -604,6 +620,10 @@ cudaError_t with_scan_shape(const Params& params, int scans, const Launcher& lau
   // need no second wave.
   const int usable_sms = params.sizes.gating == Gating::kChannel ? num_sms * 7 / 8 : num_sms;
   ScanGrid grid{entries, scans, params.sizes.value_blocks(), entries, {1, 1}};
+  if (params.plan.progress && params.sizes.gating == Gating::kChannel) {  // as `scans_beside_transform` assumes
+    grid.widths[0] = kMax;
+    return launcher.template operator()<kMax>(grid);
+  }
   if (block_count(params, grid) <= usable_sms) return launcher.template operator()<1>(grid);
   grid.widths[1] = kMax;  // backward's scan of the states has less to do than that of their gradients
   if (block_count(params, grid) > usable_sms) grid.widths[0] = kMax;
@@ -625,6 +645,10 @@ cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, cu
 
 template <class T, int kKeyDim, Gating kGating>
 cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, cudaStream_t stream) {
+  if (kHopper && params.plan.saved_steps) {
+    const size_t bytes = sizeof(int) * (1 + SavedSteps::counters(params.sizes));
+    TORCHWELD_TRY(cudaMemsetAsync(params.plan.claimed_items, 0, bytes, stream));
+  }
   return with_scan_shape<kKeyDim>(params, 2, [&]<int kValueBlocks>(const ScanGrid& scans) {
     const Grid grid = launch_grid<kKeyDim, kGating, kValueBlocks>(params, scans);
     return launch(scan_states<T, kKeyDim, kGating, kValueBlocks>, grid, stream, params, maps, scans);

@@ -39,7 +39,7 @@ struct WyStorage {
   alignas(16) float2 diagonal_pairs[kChunk];
   float warp_sums[kWarpgroupWarps];
   Pipeline<1> pipeline;
-  int work_index;
+  int work_index, work_end;
 };
 
 // For one warp, two tokens a lane. Tokens past the end neither decay nor write the state.
@@ -316,15 +316,21 @@ __device__ __forceinline__ void transform_chunk(const Params& params, const Maps
   solve_and_store<T>(solve, smem, may_substitute, params.normalize, wy);
 }
 
-template <int kKeyDim>
-constexpr int kWyBlocksInSm = kHopper && kKeyDim <= 128 ? 5 : 4;
-
+// The kernels below take this, or its counterpart for channel gates.
 template <class T, int kKeyDim>
-__global__ void __launch_bounds__(kWarpgroupThreads, kWyBlocksInSm<kKeyDim>)
+struct HeadTransform {
+  using SharedStorage = WyStorage<kKeyDim>;
+  static constexpr Gating kGating = Gating::kHead;
+  static constexpr int kBlocksInSm = kHopper && kKeyDim <= 128 ? 5 : 4;
+  static constexpr auto kRun = transform_chunk<T, kKeyDim>;
+};
+
+template <class Transform>
+__global__ void __launch_bounds__(kWarpgroupThreads, Transform::kBlocksInSm)
     wy_transform(const __grid_constant__ Params params, const __grid_constant__ Maps maps, const Divisors divisors) {
   const int number = divisors.heads.quotient(blockIdx.x), head = blockIdx.x - number * params.sizes.value_heads;
-  transform_chunk<T, kKeyDim>(params, maps, divisors, params.plan.chunking.chunk(number).span, head,
-                              wy_chunk<Gating::kHead>(params, blockIdx.x), 0);
+  Transform::kRun(params, maps, divisors, params.plan.chunking.chunk(number).span, head,
+                  wy_chunk<Transform::kGating>(params, blockIdx.x), 0);
 }
 
 __device__ __forceinline__ int sm_index() {
@@ -344,20 +350,21 @@ __device__ __forceinline__ int place_of_sm(Progress& progress) {
   return place - 1;
 }
 
-// Runs beside the scans, and counts the finished chunks for them. Blocks on the `vacated` SMs exit and leave those to
-// the scans, and the others fetch the chunks in order. The first SM is never vacated, so the scans' waits end wherever
-// the blocks are placed.
-template <class T, int kKeyDim>
-__global__ void __launch_bounds__(kWarpgroupThreads, kWyBlocksInSm<kKeyDim>)
+// Runs beside the scans, and counts the finished chunks for them. Its blocks fetch the chunks in order. Those on the
+// `vacated` SMs exit once they have passed the first `shared_work`, and leave their SMs to the scans. The first SM is
+// never vacated, so the scans' waits end wherever the blocks are placed.
+template <class Transform>
+__global__ void __launch_bounds__(kWarpgroupThreads, Transform::kBlocksInSm)
     wy_transform_ahead(const __grid_constant__ Params params, const __grid_constant__ Maps maps,
-                       const Divisors divisors, int work_count, Range vacated) {
-  auto& smem = dynamic_smem<WyStorage<kKeyDim>>();
+                       const Divisors divisors, int work_count, Range vacated, int shared_work) {
+  auto& smem = dynamic_smem<typename Transform::SharedStorage>();
   const Sizes& sizes = params.sizes;
   Progress& progress = *params.plan.progress;
   const bool fetches = threadIdx.x == kWarpgroupThreads - 1;
   pdl_launch_dependents();
   if (fetches) {
-    smem.work_index = vacated.contains(place_of_sm(progress)) ? work_count : atomicAdd(&progress.next_index, 1);
+    smem.work_end = vacated.contains(place_of_sm(progress)) ? shared_work : work_count;
+    smem.work_index = smem.work_end > 0 ? atomicAdd(&progress.next_index, 1) : work_count;
   }
   __syncthreads();
 #pragma unroll 1
@@ -365,36 +372,39 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kWyBlocksInSm<kKeyDim>)
     const int rest = divisors.heads.quotient(work_index), head = work_index - rest * sizes.value_heads;
     const int in_entry = divisors.batch.quotient(rest), batch = rest - in_entry * sizes.batch;
     const int number = batch * ceil_div(sizes.tokens, kChunk) + in_entry;
-    const int next_index = fetches ? atomicAdd(&progress.next_index, 1) : 0;
+    const int next_index = fetches && work_index < smem.work_end ? atomicAdd(&progress.next_index, 1) : work_count;
     const TokenSpan chunk = params.plan.chunking.chunk(number).span;
-    transform_chunk<T, kKeyDim>(params, maps, divisors, chunk, head,
-                                wy_chunk<Gating::kHead>(params, record_of(params, number, head)), iteration);
+    Transform::kRun(params, maps, divisors, chunk, head,
+                    wy_chunk<Transform::kGating>(params, record_of(params, number, head)), iteration);
     chunk.length > 0 ? smem.pipeline.release(iteration++) : __syncthreads();  // either way, all have read the index
     if (fetches) smem.work_index = next_index;
     __syncthreads();
-    if (threadIdx.x == 0) count_when_stored(&params.finished_in_group(batch, in_entry, head));
+    if (threadIdx.x == 0) {
+      wait_until_stored<0>();
+      count_stored(&params.finished_in_group(batch, in_entry, head), 1);
+    }
   }
 }
 
-template <class T, int kKeyDim>
+template <class Transform>
 cudaError_t launch_wy_transform(const Params& params, const Maps& maps, cudaStream_t stream) {
   const Sizes& sizes = params.sizes;
   const int64_t records = int64_t{params.plan.chunking.chunks} * sizes.value_heads;
   const Divisors divisors = Divisors::of(sizes);
-  Grid grid{records, kWarpgroupThreads, sizeof(WyStorage<kKeyDim>)};
+  Grid grid{records, kWarpgroupThreads, sizeof(typename Transform::SharedStorage)};
   if constexpr (kHopper) {
     if (params.plan.progress) {
       int resident = 0;
-      TORCHWELD_TRY(query_occupancy(reinterpret_cast<const void*>(wy_transform_ahead<T, kKeyDim>), grid, resident));
+      TORCHWELD_TRY(query_occupancy(reinterpret_cast<const void*>(wy_transform_ahead<Transform>), grid, resident));
       TORCHWELD_TRY(cudaMemsetAsync(params.plan.progress, 0, Progress::bytes(sizes), stream));
       grid.blocks = std::min<int64_t>(records, resident);
-      const int scans = sizes.batch * sizes.value_heads * sizes.value_blocks();
+      const int scans = static_cast<int>(planning::scans_beside_transform(sizes));
       const int staying = ceil_div(params.gpu.num_sms - scans, 2);
-      return launch(wy_transform_ahead<T, kKeyDim>, grid, stream, params, maps, divisors, records,
-                    {staying, staying + scans});
+      return launch(wy_transform_ahead<Transform>, grid, stream, params, maps, divisors, records,
+                    {staying, staying + scans}, planning::chunks_before_scans(sizes, params.gpu.num_sms) - resident);
     }
   }
-  return launch(wy_transform<T, kKeyDim>, grid, stream, params, maps, divisors);
+  return launch(wy_transform<Transform>, grid, stream, params, maps, divisors);
 }
 
 }  // namespace

@@ -47,7 +47,9 @@ __device__ __forceinline__ void wgmma_wait(Accumulators&...) {}
 __device__ __forceinline__ void fence_proxy_async() {}
 __device__ __forceinline__ void sync_after_barrier_init() {}
 __device__ __forceinline__ void wait_for_tile_stores() {}
-__device__ __forceinline__ void count_when_stored(int* /*count*/) {}
+template <int kPending>
+__device__ __forceinline__ void wait_until_stored() {}
+__device__ __forceinline__ void count_stored(int* /*count*/, int /*amount*/) {}
 __device__ __forceinline__ void await_count(const int* /*count*/, int /*expected*/) {}
 __device__ __forceinline__ bool copies_for(int /*warp*/) { return true; }
 

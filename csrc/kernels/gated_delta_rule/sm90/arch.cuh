@@ -31,11 +31,16 @@ __device__ __forceinline__ void wait_for_tile_stores() {
   if (thread_in_warpgroup() == 0) tma_store_wait_read();
 }
 
-// For the thread that issued the stores. Tells other blocks once its tiles have reached global memory.
-__device__ __forceinline__ void count_when_stored(int* count) {
-  tma_store_wait<0>();
+// Until all but the newest `kPending` tiles that this thread stored have reached global memory.
+template <int kPending>
+__device__ __forceinline__ void wait_until_stored() {
+  tma_store_wait<kPending>();
+}
+
+// Tells other blocks of tiles that this thread knows to have reached global memory.
+__device__ __forceinline__ void count_stored(int* count, int amount) {
   fence_proxy_async_global();
-  add_release(count, 1);
+  add_release(count, amount);
 }
 
 __device__ __forceinline__ void await_count(const int* count, int expected) {
