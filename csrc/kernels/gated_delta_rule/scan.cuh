@@ -233,8 +233,10 @@ class Scanner {
       wgmma_wait(state);  // nothing is pending, but without this ptxas waits again in the middle of the step
       if constexpr (kReversed) {
         step_back(state, stage, chunks - 1 - step);
+      } else if (kHopper && kOutputs && kKeyDim <= 128 && is_plain(stage)) [[likely]] {
+        step_on<true>(state, stage, step);
       } else {
-        step_on(state, stage, step);
+        step_on<false>(state, stage, step);
       }
       if constexpr (kSaves) wait_until_stored<2 * SavedSteps::kPendingSteps>();  // A step stores two tiles.
       smem_.pipeline.release(iteration);
@@ -396,8 +398,15 @@ class Scanner {
     return __any_sync(kFullWarpMask, triangle_in(matrices).is_present());
   }
 
+  // Forward waits for its chain of steps, so the usual chunks take a copy of the step that has no branch. Keys wider
+  // than 128 leave no registers for that.
+  __device__ __forceinline__ bool is_plain(int stage_index) const {
+    return !(needs_substitution(smem_.stages[stage_index].matrices) | overshoots(smem_.factors[stage_index]));
+  }
+
   // On Hopper, substitution ends a step in its own branch, because ptxas serialises all of a kernel's GEMMs if one
   // is pending where two branches join. For the same compiler, forming R before the branch costs 32 more registers.
+  template <bool kIsPlain>
   __device__ __forceinline__ void step_on(State& state, int stage_index, int chunk) {
     const auto& stage = smem_.stages[stage_index];
     const auto& factors = smem_.factors[stage_index];
@@ -408,8 +417,8 @@ class Scanner {
     const auto values = load_fragment<T, true>(stage.values[warpgroup_], warp_row());
     const Factors beta(factors.beta);
     const auto from_start = decays<Factors>(stage_index, &ChunkFactors::key_from_start);
-    const bool substitutes = needs_substitution(stage.matrices);
-    const bool adds_low_part = kOutputs && overshoots(factors);
+    const bool substitutes = !kIsPlain && needs_substitution(stage.matrices);
+    const bool adds_low_part = !kIsPlain && kOutputs && overshoots(factors);
     const auto form_residuals = [&] {
       deltas.for_each([&](float& value, int half, int slot) { value = values(half, slot) - value * from_start[slot]; });
     };
