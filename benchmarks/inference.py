@@ -18,6 +18,7 @@ ATTENTION_SHAPES = [
     (1, 16384, 16, 16, 192, 128),
     (16, 1024, 16, 16, 192, 128),
     (2, 8192, 32, 8, 128, 128),
+    (2, 4096, 32, 8, 128, 128),
     (2, 8192, 16, 2, 256, 256),
 ]
 """Batch, length, query heads, key heads, key size and value size."""

@@ -63,6 +63,7 @@ def linear_cross_entropy() -> Iterator[Case]:
         others: dict[str, Function] = {
             "torch.compile": compiled(_eager_cross_entropy),
             "Liger": peers.liger("LigerFusedLinearCrossEntropyFunction"),
+            "Liger, larger chunks": peers.liger_linear_cross_entropy,
             "quack": peers.quack_linear_cross_entropy,
         }
         yield _case(shape, _eager_cross_entropy, _budgeted(ours) | others)

@@ -126,6 +126,12 @@ def liger(function: str, *options: Any) -> Function:
     return call
 
 
+def liger_linear_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """With `chunk_mem_const=8`, its last argument, it is faster and takes about as much memory as torchweld."""
+    defaults = None, None, -100, 0.0, 0.0, "mean", None, False, None, False, False, False, None, None
+    return liger("LigerFusedLinearCrossEntropyFunction", *defaults, 8)(hidden, weight, target)
+
+
 def liger_embedding(ids: Tensor, weight: Tensor) -> Tensor:
     return import_module("liger_kernel.ops.experimental.embedding").LigerEmbeddingFunction.apply(weight, ids)
 

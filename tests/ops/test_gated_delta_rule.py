@@ -221,6 +221,12 @@ def test_scans_wait_for_their_chunks(target, sizes, batch, bounds):
 
 
 @on_targets(SPEC, choose=kernel_targets)
+@pytest.mark.parametrize("bounds", [None, [0, 1300]], ids=["dense", "packed"])
+def test_scans_wait_for_their_chunks_under_channel_gates(target, bounds):
+    assert_within_limits(target, call(target.maker(), 2100, heads=(17, 17), bounds=bounds, channels=True))
+
+
+@on_targets(SPEC, choose=kernel_targets)
 @each_gate
 @pytest.mark.parametrize(
     ("length", "batch", "heads", "sizes"),
