@@ -164,7 +164,7 @@ def _apply_liger(model: Any, fuses_head: bool) -> None:
     for module in model.modules():
         if type(module).__name__ == "DeepseekV3RMSNorm":
             patches._patch_rms_norm_module(module)
-        elif type(module).__name__.endswith("MLP"):
+        elif type(module).__name__.endswith("MLP") and hasattr(module, "gate_proj"):
             patches._patch_swiglu_module(module, patches.LigerSwiGLUMLP)
 
 
@@ -178,6 +178,12 @@ def _compile_each_layer(model: torch.nn.Module) -> None:
             module.compile()
 
 
+def _compile_each_layer_and_the_loss(model: Any) -> None:
+    _compile_each_layer(model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model.loss_function = torch.compile(model.loss_function)
+
+
 CONTENDERS: dict[str, Callable[[Any], object]] = {
     "torchweld": torchweld.patch,
     "torchweld, channels last": partial(_channels_last, then=torchweld.patch),
@@ -188,6 +194,7 @@ CONTENDERS: dict[str, Callable[[Any], object]] = {
     "fla": lambda model: allow_fla_backward(),
     "torch.compile": torch.nn.Module.compile,
     "torch.compile, each layer": _compile_each_layer,
+    "torch.compile, each layer and the loss": _compile_each_layer_and_the_loss,
     "Liger": partial(_apply_liger, fuses_head=True),
     "Liger, logits kept": partial(_apply_liger, fuses_head=False),
 }
@@ -201,6 +208,7 @@ def contenders_of(name: str) -> list[str]:
         "channels last": "vae" in name,
         "fla": name in ("qwen3-next", "kimi-linear"),
         "Liger": not any(word in name for word in ("vae", "lora", "kimi", "glm")),
+        "the loss": "vae" not in name,
         "shared prefixes": "prompt" in name,
     }
     return [contender for contender in CONTENDERS if all(suits[word] for word in suits if word in contender)]

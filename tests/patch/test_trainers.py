@@ -51,9 +51,16 @@ def test_training_is_unchanged(name, tmp_path):
     assert ("ref_model.model.layers.0.self_attn" in report.switched) == has_reference
 
 
-@on_each_device
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("differentiates_entropy", [False, True])
+@pytest.mark.parametrize(
+    ("device", "dtype", "differentiates_entropy"),
+    [
+        ("cpu", torch.float32, False),
+        ("cpu", torch.float32, True),
+        # On a GPU, float32 stays with TRL's head, and an entropy with a gradient, which DPO lacks, takes other kernels.
+        pytest.param("cuda", torch.bfloat16, False, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
 def test_policy_and_reference_with_equal_weights_tie_exactly(device, dtype, differentiates_entropy):
     """DPO logs which reward is larger, so a rounding error in the first step would show as an accuracy."""
     head = trl_head._Logprobs(kernels.ChunkedLogProbFunction)
