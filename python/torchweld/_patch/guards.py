@@ -55,6 +55,11 @@ def is_watched(module: nn.Module) -> bool:
     return inputs_are_watched(module) or output_is_watched(module)
 
 
+def hooks_may_load_parameters(module: nn.Module) -> bool:
+    """FSDP, DeepSpeed and accelerate load a module's parameters in its hooks, which run only if it is called."""
+    return bool(module._forward_pre_hooks) or "_hf_hook" in module.__dict__
+
+
 def all_are_watched() -> bool:
     return _any_foreign(nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 

@@ -14,7 +14,7 @@ import torchweld.distributed as distributed
 from torchweld._patch.batch.layout import Documents, Layout, Window, band_of
 from torchweld._patch.batch.packing import Packing, Tokens, bounds_of, require_causal
 from torchweld._patch.code import home
-from torchweld._patch.guards import home_of, is_product_replaced, is_watched
+from torchweld._patch.guards import home_of, hooks_may_load_parameters, is_product_replaced, is_watched
 from torchweld._patch.subclass import Kwargs, stock_class
 from torchweld.distributed._group import Group
 
@@ -141,8 +141,8 @@ def latent_ring(layout: Layout, up: Any) -> Callable[..., Tensor] | None:
     """The op for an MLA layer's latent, if the batch is sharded and the projection `up` is nothing but its weight."""
     if not isinstance(layout.documents, Shard) or stock_class(up).forward is not nn.Linear.forward:
         return None
-    is_plain = up.bias is None and type(up.weight) is nn.Parameter and not is_watched(up) and not up._forward_pre_hooks
-    is_plain = is_plain and "_hf_hook" not in vars(up) and not is_product_replaced(stock_class(up))
+    is_plain = up.bias is None and type(up.weight) is nn.Parameter and not is_watched(up)
+    is_plain = is_plain and not hooks_may_load_parameters(up) and not is_product_replaced(stock_class(up))
     return functools.partial(distributed.context_parallel_mla, kv_up_weight=up.weight) if is_plain else None
 
 

@@ -18,7 +18,7 @@ from torchweld._ops.gated_delta_rule import gated_delta_rule
 from torchweld._patch.batch.caches import CACHE_NAMES, cache_in
 from torchweld._patch.batch.layout import DOCUMENTS, Documents, documents_in
 from torchweld._patch.code import names_used_by, rebind
-from torchweld._patch.guards import Assumptions, are_plain, beside, can_run, is_watched
+from torchweld._patch.guards import Assumptions, are_plain, beside, can_run, hooks_may_load_parameters, is_watched
 from torchweld._patch.layers.delta_functions import KDA, calls_fla, in_plain_torch, replace_delta_function
 from torchweld._patch.probe import agrees, noise, projection_sizes, rows, twin_of
 from torchweld._patch.subclass import Args, Finding, Forward, Kwargs, Rule, by_name, stock_class
@@ -172,9 +172,7 @@ class KimiDelta(DeltaNet):
             g, beta = (x.flatten(0, 1)[None] for x in (gate(a), beta))
             bounds = documents.cu_seqlens.to(g.device)
             return chunk_kda(*qkv, g=g, beta=beta, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds)[0]
-        # FSDP, DeepSpeed and accelerate bring a module's parameters in its hooks.
-        is_hooked = bool(gate._forward_pre_hooks) or "_hf_hook" in gate.__dict__
-        if self.fused_gate is None or is_hooked or not self.fused_gate.hold(layer):
+        if self.fused_gate is None or hooks_may_load_parameters(gate) or not self.fused_gate.hold(layer):
             return _delta_rule(qkv, gate(a), beta, documents)
         return _delta_rule_with_raw_gate(gate, self.gate_lower_bound, qkv, a, beta, documents)
 

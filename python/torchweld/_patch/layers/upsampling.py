@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchweld._patch.guards import Assumptions, are_plain, is_product_replaced, wide_dtype
+from torchweld._patch.guards import Assumptions, are_plain, hooks_may_load_parameters, is_product_replaced, wide_dtype
 from torchweld._patch.probe import agrees, noise, twin_of
 from torchweld._patch.subclass import Args, Finding, Forward, Kwargs, Rule, by_name
 
@@ -23,8 +23,7 @@ _MOST_ELEMENTS = 2**29
 
 
 def _is_plain(conv: Any) -> bool:
-    """FSDP, DeepSpeed and accelerate bring a module's parameters in its hooks, and `_compute` calls no module."""
-    is_changed = conv._forward_pre_hooks or "_hf_hook" in conv.__dict__ or "_conv_forward" in conv.__dict__
+    is_changed = hooks_may_load_parameters(conv) or "_conv_forward" in conv.__dict__
     geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
     return not is_changed and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
 
@@ -64,7 +63,7 @@ def find_upsample(module: Any) -> Finding | None:
     if type(module).__name__ != "Upsample2D" or type(getattr(module, "conv", None)) is not nn.Conv2d:
         return None
     twin = twin_of(module)
-    twin.channels, twin.conv = 3, nn.Conv2d(3, 2, 3, padding=1, dtype=noise().dtype)
+    twin.channels, twin.conv = 3, nn.Conv2d(3, 2, 3, padding=1, dtype=torch.float32)
     if agrees(twin.forward, functools.partial(_compute, twin.conv), noise(2, 3, 4, 5), twin=twin):
         return Finding(Upsample(Assumptions.of(module, bypassed=["conv"])))
     return Finding(reason="it does more than repeat its pixels and convolve them")
