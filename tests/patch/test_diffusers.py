@@ -85,14 +85,14 @@ def upsampler(channels, **options):
     return importlib.import_module("diffusers.models.upsampling").Upsample2D(channels, use_conv=True, **options)
 
 
-def folded_calls(layer, *args, **kwargs):
+def run_counting_convolutions(layer, *args, **kwargs):
     """Gives the result, and how many transposed convolutions made it."""
     with mock.patch("torch.nn.functional.conv_transpose2d", wraps=torch.conv_transpose2d) as spy:
         return layer(*args, **kwargs), spy.call_count
 
 
 @pytest.fixture
-def small_images_fold(monkeypatch):
+def no_minimum_size(monkeypatch):
     monkeypatch.setattr(upsampling, "FEWEST_PIXELS", 1)
     monkeypatch.setattr(upsampling, "FEWEST_ELEMENTS", 1)
 
@@ -107,8 +107,8 @@ def test_a_large_image_is_upsampled_by_a_transposed_convolution(device, dtype, l
     stock = copy.deepcopy(patched).double()
     assert torchweld.patch(patched).switched == [""]
     x = torch.randn(2, 16, 367, 358).to(device, dtype, memory_format=layout).requires_grad_()
-    assert folded_calls(patched, x[:, :, :64])[1] == 0
-    (actual, calls), expected = folded_calls(patched, x), stock(x.double())
+    assert run_counting_convolutions(patched, x[:, :, :64])[1] == 0
+    (actual, calls), expected = run_counting_convolutions(patched, x), stock(x.double())
     assert calls == 1 and actual.is_contiguous(memory_format=layout)
     upstream = torch.randn_like(actual)
     ours = actual, *torch.autograd.grad(actual, [x, *patched.parameters()], upstream)
@@ -129,7 +129,7 @@ UPSAMPLER_CHANGES = {
 }
 
 
-@pytest.mark.usefixtures("small_images_fold")
+@pytest.mark.usefixtures("no_minimum_size")
 @pytest.mark.parametrize("change", UPSAMPLER_CHANGES)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_changed_upsampler_keeps_its_effect(change, when):
@@ -137,17 +137,17 @@ def test_a_changed_upsampler_keeps_its_effect(change, when):
     patched = copy.deepcopy(stock)
     if when == "after":
         torchweld.patch(patched)
-        assert folded_calls(patched, x)[1] == 1
+        assert run_counting_convolutions(patched, x)[1] == 1
     for layer in (stock, patched):
         UPSAMPLER_CHANGES[change](layer)
     if when == "before":
         torchweld.patch(patched)
-    actual, calls = folded_calls(patched, x)
+    actual, calls = run_counting_convolutions(patched, x)
     assert_close(actual, stock(x))
     assert calls == 0
 
 
-@pytest.mark.usefixtures("small_images_fold")
+@pytest.mark.usefixtures("no_minimum_size")
 @pytest.mark.parametrize("size", [None, (5, 9)], ids=str)
 def test_an_upsampler_under_compile_and_with_an_output_size(size):
     stock, x = upsampler(4, bias=False), torch.randn(2, 4, 3, 5)
