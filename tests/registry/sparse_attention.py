@@ -153,6 +153,7 @@ SPEC = OpSpec(
         "latent-512-deterministic": partial(latent, queries=5, size=512, deterministic=True),
         "latent-many-queries": partial(latent, queries=150, heads=1, keys=100, slots=80),
         "latent-long-lists": partial(latent, queries=2, heads=1, batch=1, keys=2500, slots=2401, empty=0.0),
+        "latent-keys-past-l2": partial(latent, queries=4, heads=1, batch=1, keys=10300, slots=150),
         "latent-negative-scale": partial(latent, queries=3, scale=-0.04),
         "latent-rising-scores": with_rising_scores,
         "latent-keyless-queries": partial(with_keyless_queries, **LATENT),

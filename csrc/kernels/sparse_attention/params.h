@@ -27,6 +27,7 @@ struct KeyLists {
   int stride;
   int* rows;  // [batch * queries, stride]; -1 fills a list's last tile
   int* counts;
+  bool* are_scattered;  // whether a list shares hardly any keys with the one before it
   Schedule* schedule;
 };
 
@@ -49,7 +50,8 @@ struct GatherParams {
 inline KeyLists make_key_lists(const GatherParams& params, Arena& arena) {
   const int stride = tiles_of(std::min(params.slots, params.keys)) * kTileKeys;
   const int64_t lists = int64_t{params.batch} * params.queries;
-  return {stride, arena.take<int>(lists * stride), arena.take<int>(lists), arena.take<Schedule>(1)};
+  return {stride, arena.take<int>(lists * stride), arena.take<int>(lists), arena.take<bool>(lists),
+          arena.take<Schedule>(1)};
 }
 
 struct GatherBackwardParams : GatherParams {

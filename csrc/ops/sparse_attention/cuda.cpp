@@ -52,7 +52,9 @@ Results gather_forward(const Args& args) {
 void launch_in_strips(const Gather& gather, GatherBackwardParams params) {
   constexpr int64_t kTermBytes = int64_t{1} << 30;
   const int64_t tile_bytes = int64_t{4} * params.lists.stride * params.head_dim;
-  const int strip = static_cast<int>(std::clamp<int64_t>(kTermBytes / tile_bytes, 1, params.tiles()));
+  const int64_t most = kTermBytes / tile_bytes, wave = params.gpu.num_sms;
+  const int64_t in_whole_waves = most < wave ? most : most / wave * wave;
+  const int strip = static_cast<int>(std::clamp<int64_t>(in_whole_waves, 1, params.tiles()));
   const Tensor terms = workspace(strip * tile_bytes, gather.q);
   params.terms = static_cast<float*>(terms.data_ptr());
   for (int first = 0; first < params.tiles(); first += strip) {

@@ -32,6 +32,7 @@ struct Assignment {
   WorkTile work;
   int place;  // in the strip; negative when no work is left
   int keys, first_tile;
+  bool prefetches_sums;
 };
 
 // The tiles of a list, in the order of their visits.
@@ -175,9 +176,11 @@ class Backward {
     const int place = params_.strip.size() - 1 - atomicAdd(&schedule.taken, 1);  // later queries have longer lists
     const WorkTile work(params_, params_.strip.begin + max(place, 0));
     const int keys = params_.lists.counts[work.query];
-    const uint32_t position = params_.terms || params_.keys <= kKeysInL2 ? 0 : __ldcv(&schedule.position);
+    const bool outgrows_l2 = !params_.terms && params_.keys > kKeysInL2;
+    const uint32_t position = outgrows_l2 ? __ldcv(&schedule.position) : 0;
     if (round == 0) stagger(keys);
-    assignment(round) = {work, place, keys, static_cast<int>(position % tiles_of(keys))};
+    assignment(round) = {work, place, keys, static_cast<int>(position % tiles_of(keys)),
+                         outgrows_l2 && params_.lists.are_scattered[work.query]};
     smem_.assigned[round % kAssignments].arrive();
   }
 
@@ -330,6 +333,19 @@ class Backward {
       work.load(params_, maps_.grad_out, smem_.grad_out.atom(atom).address(), 64 * atom, 1, barrier);
   }
 
+  // An atomic that misses L2 fetches a single line, and holds up those behind it. Where no other block has just visited
+  // the keys, fetching their whole rows first saves a quarter of the time. Elsewhere it would add a sixth.
+  __device__ __forceinline__ void prefetch_sums(const Assignment& given, int first_slot, int parity) const {
+    constexpr int kWarpKeys = kTileKeys / (2 * kWarpgroupWarps);  // the two warpgroups share a tile's keys
+    using Row = float4[kHeadDim / 4];
+    if (const int slot = first_slot + parity * kWarpKeys + lane_index();
+        lane_index() < kWarpKeys && slot < given.keys) {
+      const int64_t row = int64_t{given.work.batch} * params_.keys + given.work.list(params_)[slot];
+      bulk_prefetch(reinterpret_cast<const Row*>(params_.sums)[row]);
+    }
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void compute_grad_kv(int round, int parity) {
     const Assignment& given = assignment(round);
     const Sweep sweep(given);
@@ -347,6 +363,7 @@ class Backward {
         const int key = given.work.list(params_)[min(slot, max(sweep.keys - 1, 0))];
         targets[index / 2][index % 2] = opaque(params_.terms ? slot : key);
       }
+      if (given.prefetches_sums) prefetch_sums(given, first_slot, parity);
       smem_.scores.wait(iteration_);
 #pragma unroll 1
       for (int atom = (parity + kAtoms * iteration_) % 2; atom < kAtoms; atom += 2) {

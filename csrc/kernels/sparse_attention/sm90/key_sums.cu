@@ -12,9 +12,9 @@ namespace {
 constexpr int kThreads = 160;
 static_assert(4 * kThreads >= kValueDim + 64);
 
-// The threads of a block that offer its lowest key.
+// Each thread of a block offers a key. `holders` of them offer the lowest, and `rank` of those come before this thread.
 struct LowestKey {
-  int key, holders, rank;  // `rank` counts the holders before this thread
+  int key, holders, rank;
 };
 
 // The whole block must call.

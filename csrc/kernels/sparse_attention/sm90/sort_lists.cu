@@ -1,4 +1,5 @@
-// Checks each query's indices, and sorts them through a bitmap of the keys.
+// Checks each query's indices, and sorts them through a bitmap of the keys. It also looks up a sample of the previous
+// query's indices there, to tell whether neighbouring queries share their keys.
 //
 // Tiling:  a block takes one query, and passes over its indices once for each window of 131072 keys.
 // Memory:  16 KB for the window's bitmap, and 9 KB for the start of its list.
@@ -13,6 +14,8 @@ namespace torchweld::sparse_attention {
 namespace {
 
 constexpr int kThreads = 256, kWindowKeys = 1 << 17, kStaged = 2304;
+// A list is scattered if it holds fewer than one in so many of the sample.
+constexpr int kScatteredRatio = 24;
 
 template <class Index>
 __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant__ GatherParams params) {
@@ -21,8 +24,10 @@ __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant_
   const int64_t query = blockIdx.x;
   int* list = params.lists.rows + query * params.lists.stride;
   const Index* indices = static_cast<const Index*>(params.indices.data) + query * params.slots;
+  const int sampled_slot = int64_t{params.slots} * threadIdx.x / kThreads;
+  const int sample = query > 0 && params.slots > 0 ? indices[sampled_slot - params.slots] : -1;
   int count = 0, first = 0;
-  bool are_rows = true, are_distinct = true;
+  bool are_rows = true, are_distinct = true, holds_sample = false;
   do {
     const int window = min(params.keys - first, kWindowKeys), words = ceil_div(window, 32);
     for (int word = threadIdx.x; word < words; word += kThreads) bitmap[word] = 0;
@@ -35,12 +40,18 @@ __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant_
           if (place < window) are_distinct &= (atomicOr(&bitmap[place / 32], bit) & bit) == 0;
         });
     __syncthreads();
+    if (const uint32_t place = static_cast<uint32_t>(sample) - first; place < window)
+      holds_sample = bitmap[place / 32] >> place % 32 & 1;
     count += list_set_bits<kThreads>(bitmap, words, first, list + count, staging);
     first += kWindowKeys;
   } while (first < params.keys);
 
   if (count + threadIdx.x < tiles_of(count) * kTileKeys) list[count + threadIdx.x] = -1;
-  if (threadIdx.x == 0) params.lists.counts[query] = count;
+  const int samples = __syncthreads_count(sample >= 0), held = __syncthreads_count(holds_sample);
+  if (threadIdx.x == 0) {
+    params.lists.counts[query] = count;
+    params.lists.are_scattered[query] = held * kScatteredRatio < samples;
+  }
   if (threadIdx.x == 0 && query == 0) *params.lists.schedule = {};
   assert(are_rows && "each of indices must be -1 or a row of kv");
   assert(are_distinct && "a query's indices must be distinct");
