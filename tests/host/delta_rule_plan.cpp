@@ -1,4 +1,5 @@
 // The delta rule's chunks and segments cover every token once, and its tables have room for any packing.
+#include <algorithm>
 #include <array>
 #include <random>
 #include <set>
@@ -6,7 +7,7 @@
 #include <vector>
 
 #include "check.h"
-#include "kernels/gated_delta_rule/plan.h"
+#include "kernels/gated_delta_rule/strips.h"
 
 using namespace torchweld;
 using namespace torchweld::gated_delta_rule;
@@ -105,6 +106,18 @@ void check_saved_steps(int tokens, int stages) {
   check(SavedSteps::needed_by(0, chunks) == 0, "the gradients cannot end before the scans");
 }
 
+// The gradient of the checkpoint must be known before the strip that ends there starts.
+void check_strips(const Sizes& sizes) {
+  std::vector<int> ends(sizes.batch, sizes.tokens);
+  for (const Strip& strip : strips_of(sizes, planning::has_checkpoint(sizes), kNumSMs)) {
+    check(strip.tokens.begin == 0 || strip.tokens.begin == checkpoint_chunk(sizes) * kChunk,
+          "a strip starts from a known state");
+    for (int entry = strip.entries.begin; entry < strip.entries.end; ++entry)
+      check(std::exchange(ends[entry], strip.tokens.begin) == strip.tokens.end, "a sequence's strips go last first");
+  }
+  check(std::ranges::count(ends, 0) == sizes.batch, "the strips cover every token");
+}
+
 int64_t workspace_bytes(int sequences, int heads) {
   Arena arena;
   make_plan({1, 32768, heads, heads, 128, 128, true, sequences}, true, kNumSMs, arena);
@@ -117,7 +130,8 @@ int main() {
   for (const int tokens : {1, 63, 64, 65, 4095, 4096, 4097, 32768, 100001}) {
     for (const int heads : {1, 3, 8, 17, 35, 64}) {
       for (const int size : {8, 128, 256}) {
-        for (const int batch : {1, 3}) {
+        for (const int batch : {1, 3, 8}) {
+          check_strips(dense(batch, tokens, heads, size));
           check_dense(dense(batch, tokens, heads, size), false);
           check_dense(dense(batch, tokens, heads, size), true);
         }

@@ -143,6 +143,13 @@ __device__ __forceinline__ WyChunk<kGating>& wy_chunk(const Params& params, int6
   return static_cast<WyChunk<kGating>*>(params.plan.wy)[record];
 }
 
+// The same for a chunk that is numbered within a strip, which leaves out some chunks of each batch entry.
+template <Gating kGating>
+__device__ __forceinline__ WyChunk<kGating>& wy_chunk(const Params& params, int batch, int chunk, int value_head) {
+  const int left_out = ceil_div(params.entry_tokens - params.sizes.tokens, kChunk);
+  return wy_chunk<kGating>(params, record_of(params, chunk + batch * left_out, value_head));
+}
+
 // One value block of a state, or of its gradient, as the scans save it in backward.
 template <int kKeyDim>
 __device__ __forceinline__ StateTile<kKeyDim>& saved_state(const Params& params, void* tiles, int slot, int value_head,

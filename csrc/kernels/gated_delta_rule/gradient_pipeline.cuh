@@ -77,7 +77,8 @@ struct GradientLoader {
   const Maps& maps;
   SharedStorage& smem;
 
-  // Gives the chunk at a place in the order in which the scans finish them, once they have finished it.
+  // The scans finish a sequence's chunks from its middle outwards, and `place` counts the chunks in that order. This
+  // waits until both scans have passed the chunk at `place`, and gives its number.
   __device__ __forceinline__ int await_chunk(int place, int key_head) const {
     const Sizes& sizes = params.sizes;
     const int chunks = ceil_div(sizes.tokens, kChunk), batch = place / chunks;
@@ -143,7 +144,7 @@ struct GradientLoader {
   __device__ __forceinline__ void load_factors(const Item& item, int head, uint32_t iteration) const {
     Barrier& full_barrier = smem.factor_pipeline.acquire(iteration).arrive_expect_tx(sizeof(smem.factors[0]));
     bulk_load(smem.factors[smem.factor_pipeline.stage(iteration)],
-              wy_chunk<SharedStorage::kGating>(params, record_of(params, item.chunk, head)).factors, full_barrier);
+              wy_chunk<SharedStorage::kGating>(params, item.span.batch, item.chunk, head).factors, full_barrier);
   }
 
   __device__ __forceinline__ void load_values(const Item& item, int head, int value_block, uint32_t iteration) const {

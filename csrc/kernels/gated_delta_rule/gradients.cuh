@@ -3,6 +3,7 @@
 // Tiling:  gradient_pipeline.cuh hands a block all value heads of a key head, so the gradients of q and k are summed in
 //          registers, without atomics.
 // Roles:   the two consumer warpgroups, the query side and the key side, run the same steps on (q, dO) and (k, Z).
+//          They also run the same code, since two copies of it would not fit the instruction cache.
 // Memory:  the sides exchange the gradients of their pairs and their parts of the gate's gradient.
 #pragma once
 
@@ -43,14 +44,30 @@ __device__ __forceinline__ float2 sum_over_quads(const float (&values)[kCount]) 
   }
 }
 
-template <class T, int kKeyDim, Side kSide>
+// The diagonal's numbers in this thread's two rows, or zeros if another thread of its quad has them. The compiler would
+// turn plain conditionals into a run-time index.
+__device__ __forceinline__ float2 diagonal_of(const Accumulator<kChunk>& square) {
+  const int distance = row_of(0) - first_column();
+  float2 diagonal{};
+#pragma unroll
+  for (int group = 0; group < square.kSlots / 2; ++group) {
+    const int slot = group / 2 * 4 + group % 2;  // the second row's column is eight further on
+    asm("{ .reg .pred p; setp.eq.s32 p, %4, %5; selp.f32 %0, %2, %0, p; selp.f32 %1, %3, %1, p; }"
+        : "+f"(diagonal.x), "+f"(diagonal.y)
+        : "f"(square(0, slot)), "f"(square(1, slot + 2)), "r"(distance), "r"(column_distance(slot)));
+  }
+  return diagonal;
+}
+
+template <class T, int kKeyDim>
 class SideWorker {
   using SharedStorage = SideStorage<kKeyDim>;
   static constexpr int kPart = SharedStorage::kPart;
 
  public:
-  __device__ __forceinline__ SideWorker(const BackwardParams& params, const GradientLoader<SharedStorage>& loader)
-      : params_(params), loader_(loader), smem_(loader.smem) {}
+  __device__ __forceinline__ SideWorker(const BackwardParams& params, const GradientLoader<SharedStorage>& loader,
+                                        Side side)
+      : params_(params), loader_(loader), smem_(loader.smem), side_(side) {}
 
   __device__ __forceinline__ void run() {
     loader_.consume_items([&](const Item& item, uint32_t iteration) {
@@ -82,7 +99,7 @@ class SideWorker {
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint4* row = vector_at(kSide == kQuerySide ? params_.grad_q : params_.grad_k, item.span.batch,
+      uint4* row = vector_at(side_ == kQuerySide ? params_.grad_q : params_.grad_k, item.span.batch,
                              item.span.first + row_of(half), item.key_head);
       write_row<T>(gradient, half, inverse_norms[half], [&](int column, const uint4& vector) {
         if (row_of(half) < item.span.length && column < params_.sizes.key_dim) row[column / 8] = vector;
@@ -96,7 +113,7 @@ class SideWorker {
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step) {
       Fragment<T, 16> square;
-      ldmatrix<false>(square.pairs, matrix_row_address<false>(own(kSide), warp_row(), first / 16 + step));
+      ldmatrix<false>(square.pairs, matrix_row_address<false>(own(side_), warp_row(), first / 16 + step));
 #pragma unroll
       for (int index = 0; index < 8; ++index) visit(square(index % 2, index / 2), index % 2, 4 * step + index / 2);
     }
@@ -107,11 +124,11 @@ class SideWorker {
     for_each_own([&](float value, int half, int) { squares[half] = fmaf(value, value, squares[half]); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) inverse_norms[half] = rsqrtf(warp_reduce(squares[half], kQuad) + kNormEpsilon);
-    const auto given = load_fragment<T>(own(kSide), warp_row());
+    const auto given = load_fragment<T>(own(side_), warp_row());
     __syncwarp();
     store_fragment(
         make_fragment<T, kKeyDim>([&](int half, int slot) { return given(half, slot) * inverse_norms[half]; }),
-        own(kSide), warp_row());
+        own(side_), warp_row());
     fence_proxy_async();
     sync_sides();
   }
@@ -139,18 +156,33 @@ class SideWorker {
     for (int half = 0; half < 2; ++half) gate_terms[half] = fmaf(factors[half], products[half], gate_terms[half]);
   }
 
-  // This thread's share of sum(S * D). Taken as an mma's operands, each quad's numbers are multiplied on a diagonal.
-  __device__ __forceinline__ static float state_product(const typename SharedStorage::Part& states) {
-    float low[4] = {}, high[4] = {};
+  // This thread's share of sum(S * D), over the value blocks `states(0)` to `states(kCount - 1)`.
+  template <int kCount, class States>
+  __device__ __forceinline__ static float state_product(const States& states) {
+    if constexpr (kHopper && SharedStorage::kParts == 1) {
+      // It is the trace of a GEMM. Loading the states instead would wait for the other side's GEMMs, and take longer.
+      Pairs products;
+      wgmma<T>(products, rows(states(0).state), rows(states(0).grad_next_state));
+#pragma unroll
+      for (int index = 1; index < kCount; ++index)
+        wgmma_accumulate<T>(products, rows(states(index).state), rows(states(index).grad_next_state));
+      wgmma_wait(products);
+      const float2 diagonal = diagonal_of(products);
+      return diagonal.x + diagonal.y;
+    } else {
+      // Taken as an mma's operands, each quad's numbers are multiplied on a diagonal.
+      static_assert(kCount == 1);
+      float low[4] = {}, high[4] = {};
 #pragma unroll(kKeyDim < 256 ? 8 : 1)
-    for (int first = 0; first < sizeof(states.state) / 16; first += kWarpgroupThreads) {
-      const uint4 state = states.state.vectors[first + thread_in_warpgroup()];
-      const uint4 gradient = states.grad_next_state.vectors[first + thread_in_warpgroup()];
-      mma<T>(low, {state.x, state.z, state.y, state.w}, gradient.x, gradient.y);
-      mma<T>(high, {state.x, state.z, state.y, state.w}, gradient.z, gradient.w);
+      for (int first = 0; first < sizeof(states(0).state) / 16; first += kWarpgroupThreads) {
+        const uint4 state = states(0).state.vectors[first + thread_in_warpgroup()];
+        const uint4 gradient = states(0).grad_next_state.vectors[first + thread_in_warpgroup()];
+        mma<T>(low, {state.x, state.z, state.y, state.w}, gradient.x, gradient.y);
+        mma<T>(high, {state.x, state.z, state.y, state.w}, gradient.z, gradient.w);
+      }
+      const int slot = row_in_warp(0) - first_column();
+      return slot == 0 ? low[0] + high[2] : slot == 1 ? low[1] + high[3] : 0.f;
     }
-    const int slot = row_in_warp(0) - first_column();
-    return slot == 0 ? low[0] + high[2] : slot == 1 ? low[1] + high[3] : 0.f;
   }
 
   // What scales the terms of this thread's two tokens, in one head.
@@ -158,11 +190,11 @@ class SideWorker {
     float of_pairs[2], of_state[2], of_next_state[2];
     bool lacks_grad_v;
 
-    __device__ __forceinline__ RowFactors(const ChunkFactors& factors, float scale) {
+    __device__ __forceinline__ RowFactors(const ChunkFactors& factors, float scale, Side side) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float beta = factors.beta[row_of(half)], log2_decay = factors.log2_decay[row_of(half)];
-        of_pairs[half] = kSide == kQuerySide ? scale : -missing<T>(beta);
+        of_pairs[half] = side == kQuerySide ? scale : -missing<T>(beta);
         of_state[half] = of_pairs[half] * fast_exp2(log2_decay);
         of_next_state[half] = beta * fast_exp2(factors.log2_decay[kChunk - 1] - log2_decay);
       }
@@ -174,14 +206,14 @@ class SideWorker {
   struct HeadSums {
     Pairs upstream_deltas{};
     float through_start[2] = {}, through_end[2] = {}, through_state = 0;
-    float columns[Pairs::kSlots] = {}, diagonal[2] = {};  // of the pairs' gate terms, and of `upstream_deltas`
+    float columns[Pairs::kSlots] = {};  // of the pairs' gate terms
   };
 
   __device__ __forceinline__ void add_head(const Item& item, int head, Rows& gradient) {
     if constexpr (!kHopper) loader_.load_factors(item, head, head_iteration_);
     const ChunkFactors& factors = smem_.factors[smem_.factor_pipeline.wait(head_iteration_)];
     GateSums& sums = smem_.buffers.exchanged.gate_sums;
-    const RowFactors own_factors(factors, params_.scale);
+    const RowFactors own_factors(factors, params_.scale, side_);
     HeadSums found;
 
     constexpr int kTogether = kHopper && SharedStorage::kParts == 1 ? 2 : 1;
@@ -191,20 +223,32 @@ class SideWorker {
       take_value_blocks<kTogether>(item, head, value_block, factors, own_factors, gradient, found);
     if (value_blocks % kTogether != 0)
       take_value_blocks<1>(item, head, value_blocks - 1, factors, own_factors, gradient, found);
+    const float2 diagonal = diagonal_of(found.upstream_deltas);
     gate_pairs(factors, own_factors, found);
 
     sync_sides();  // whatever the exchange overwrites has been read
-    store_fragment(to_fragment<T>(found.upstream_deltas), smem_.buffers.exchanged.pair_gradients[kSide], warp_row());
+    store_fragment(to_fragment<T>(found.upstream_deltas), smem_.buffers.exchanged.pair_gradients[side_], warp_row());
     fence_proxy_async();
-    share_gate_sums(item, head, factors, found, sums);
+    share_gate_sums(found, sums);
     sync_sides();
-    start_adding_pairs(gradient);
-    if (kSide == kQuerySide && warp_in_warpgroup() == 0) write_grad_g(item, head, sums, factors);
+
+    const auto& pair_gradients = smem_.buffers.exchanged.pair_gradients;
+    if (side_ == kQuerySide) {
+      wgmma_accumulate<T>(gradient, rows(pair_gradients[kQuerySide]), columns(own(kKeySide)));
+      if (uniform(warp_in_warpgroup()) == 0) write_grad_g(item, head, sums, factors);
+      wgmma_wait(gradient);
+    } else {
+      wgmma_accumulate<T>(gradient, rows(pair_gradients[kKeySide]), columns(own(kKeySide)));
+      wgmma_accumulate<T>(gradient, columns(pair_gradients[kKeySide]), columns(own(kKeySide)));
+      wgmma_accumulate<T>(gradient, columns(pair_gradients[kQuerySide]), columns(own(kQuerySide)));
+      write_grad_beta(item, head, factors, diagonal);
+      wgmma_wait(gradient);
+    }
     smem_.factor_pipeline.release(head_iteration_);
-    wgmma_wait(gradient);
   }
 
-  // Value blocks that are taken together share the passes over a term.
+  // Value blocks that are taken together share the passes over a term. The sides take turns at the tensor cores: one
+  // adds a term while the other computes its second product.
   template <int kCount>
   __device__ __forceinline__ void take_value_blocks(const Item& item, int head, int value_block,
                                                     const ChunkFactors& factors, const RowFactors& own_factors,
@@ -222,6 +266,13 @@ class SideWorker {
       const auto states = [&](int index) -> auto& {
         return smem_.buffers.streamed.parts[smem_.part_pipeline.stage(iteration(index))];
       };
+      const auto release = [&] {
+#pragma unroll
+        for (int index = 0; index < kCount; ++index) {
+          smem_.part_pipeline.release(iteration(index));
+          if (part == SharedStorage::kParts - 1) smem_.value_pipeline.release(value_iteration_ + index);
+        }
+      };
       if (!kHopper && part > 0) loader_.load_part(item, head, value_block, part, iteration(0));
       Term term;
       const auto add_product = [&](int index, const ValueTile& left, const auto& right) {
@@ -229,33 +280,33 @@ class SideWorker {
       };
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
-        const ValueTile& upstream = tokens(index).upstream[kSide];
+        const ValueTile& upstream = tokens(index).upstream[side_];
         if (part == 0) smem_.value_pipeline.wait(value_iteration_ + index);
         smem_.part_pipeline.wait(iteration(index));
         add_product(index, upstream, states(index).state);
         if (part == 0) wgmma_accumulate<T>(found.upstream_deltas, rows(upstream), rows(tokens(index).deltas));
       }
       wgmma_wait(term, found.upstream_deltas);
-      if constexpr (kSide == kKeySide) {
-        add_term(gradient, part, term, own_factors.of_state, found.through_start);
+      if (side_ == kQuerySide) {
+        found.through_state += state_product<kCount>(states);
+        if (part == 0 && own_factors.lacks_grad_v) [[unlikely]] {
+#pragma unroll 1
+          for (int index = 0; index < kCount; ++index) {
+            write_grad_v<T, (kKeyDim < 256 ? 2 : 1)>(params_, item.span, opaque(head), value_block + index,
+                                                     tokens(index).upstream[kKeySide], factors.beta);
+          }
+        }
+        release();
+      }
+      add_term(gradient, part, term, own_factors.of_state, found.through_start);
+      if (side_ == kKeySide) {
 #pragma unroll
         for (int index = 0; index < kCount; ++index)
           add_product(index, tokens(index).deltas, states(index).grad_next_state);
         wgmma_wait(term);
+        release();
+        add_term(gradient, part, term, own_factors.of_next_state, found.through_end);
       }
-#pragma unroll(kSide == kKeySide ? kCount : 1)
-      for (int index = 0; index < kCount; ++index) {
-        if constexpr (kSide == kQuerySide) {
-          found.through_state += state_product(states(index));
-          if (part == 0 && own_factors.lacks_grad_v)
-            write_grad_v<T, (kKeyDim < 256 ? 2 : 1)>(params_, item.span, head, value_block + index,
-                                                     tokens(index).upstream[kKeySide], factors.beta);
-        }
-        smem_.part_pipeline.release(iteration(index));
-        if (part == SharedStorage::kParts - 1) smem_.value_pipeline.release(value_iteration_ + index);
-      }
-      add_term(gradient, part, term, kSide == kKeySide ? own_factors.of_next_state : own_factors.of_state,
-               kSide == kKeySide ? found.through_end : found.through_start);
     }
     value_iteration_ += kCount;
   }
@@ -264,24 +315,21 @@ class SideWorker {
   __device__ __forceinline__ void gate_pairs(const ChunkFactors& factors, const RowFactors& own_factors,
                                              HeadSums& found) const {
     Pairs products;
-    wgmma<T>(products, rows(own(kSide)), rows(own(kKeySide)));
+    wgmma<T>(products, rows(own(side_)), rows(own(kKeySide)));
     wgmma_wait(products);
     found.upstream_deltas.for_each([&](float& value, int half, int slot) {
       const int row = row_of(half), column = column_of(slot);
       const float weight = own_factors.of_pairs[half] * factors.beta[column] *
                            fast_exp2(factors.log2_decay[row] - factors.log2_decay[column]);
-      const float gated = column < row + (kSide == kQuerySide) ? value * weight : 0.f;
+      const float gated = column < row + (side_ == kQuerySide) ? value * weight : 0.f;
       const float gate_term = column < row ? gated * products(half, slot) : 0.f;
       found.through_start[half] += gate_term;
       found.columns[slot] -= gate_term;
-      found.diagonal[half] = column == row ? value : found.diagonal[half];
       value = gated;
     });
   }
 
-  // Also writes the gradient of beta.
-  __device__ __forceinline__ void share_gate_sums(const Item& item, int head, const ChunkFactors& factors,
-                                                  const HeadSums& found, GateSums& sums) const {
+  __device__ __forceinline__ void share_gate_sums(const HeadSums& found, GateSums& sums) const {
     reinterpret_cast<float2*>(sums.through_start[threadIdx.x / kWarpSize])[lane_index()] =
         sum_over_quads(found.columns);
 #pragma unroll
@@ -289,18 +337,26 @@ class SideWorker {
       const int row = row_of(half);
       const bool writes = lane_index() % kQuad == 0;
       const float start = warp_reduce(found.through_start[half], kQuad);
-      if (writes) sums.through_start[kConsumerWarps + kSide][row] = start;
-      if constexpr (kSide == kKeySide) {
-        const float end = warp_reduce(found.through_end[half], kQuad), beta = factors.beta[row];
-        const float grad_beta = grad_beta_from<T>(warp_reduce(found.diagonal[half], kQuad), beta);
-        if (writes) sums.through_end[row] = end;
-        if (writes && row < item.span.length)
-          store(params_.grad_beta, params_.gate_index(item.span, row, head), grad_beta);
-      }
+      if (writes) sums.through_start[kConsumerWarps + side_][row] = start;
+      const float end = warp_reduce(found.through_end[half], kQuad);
+      if (writes && side_ == kKeySide) sums.through_end[row] = end;
     }
-    if constexpr (kSide == kQuerySide) {
+    if (side_ == kQuerySide) {
       const float state = warp_reduce(found.through_state);
       if (lane_index() == 0) sums.through_state[warp_in_warpgroup()] = state;
+    }
+  }
+
+  // From the diagonal of Z U^T, for the thread that holds it.
+  __device__ __forceinline__ void write_grad_beta(const Item& item, int head, const ChunkFactors& factors,
+                                                  float2 diagonal) const {
+    const int odd = row_in_warp(0) - first_column();
+    if (odd != 0 && odd != 1) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (const int row = row_of(half); row < item.span.length)
+        store(params_.grad_beta, params_.gate_index(item.span, row, head),
+              grad_beta_from<T>(half == 0 ? diagonal.x : diagonal.y, factors.beta[row]));
     }
   }
 
@@ -324,32 +380,18 @@ class SideWorker {
     }
   }
 
-  __device__ __forceinline__ void start_adding_pairs(Rows& gradient) const {
-    const auto &q = own(kQuerySide), &k = own(kKeySide);
-    const auto& pair_gradients = smem_.buffers.exchanged.pair_gradients;
-    wgmma_accumulate<T>(gradient, rows(pair_gradients[kSide]), columns(k));
-    if constexpr (kSide == kKeySide) {
-      wgmma_accumulate<T>(gradient, columns(pair_gradients[kKeySide]), columns(k));
-      wgmma_accumulate<T>(gradient, columns(pair_gradients[kQuerySide]), columns(q));
-    }
-  }
-
   const BackwardParams& params_;
   const GradientLoader<SharedStorage>& loader_;
   SharedStorage& smem_;
+  const Side side_;
   uint32_t item_iteration_ = 0, head_iteration_ = 0, value_iteration_ = 0;
 };
 
 template <class T, int kKeyDim>
 __global__ void __launch_bounds__(kGradientThreads, 1)
     chunk_gradients(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps) {
-  run_gradient_block<SideStorage<kKeyDim>>(params, maps, [&](Side side, const auto& loader) {
-    if (side == kQuerySide) {
-      SideWorker<T, kKeyDim, kQuerySide>(params, loader).run();
-    } else {
-      SideWorker<T, kKeyDim, kKeySide>(params, loader).run();
-    }
-  });
+  run_gradient_block<SideStorage<kKeyDim>>(
+      params, maps, [&](Side side, const auto& loader) { SideWorker<T, kKeyDim>(params, loader, side).run(); });
 }
 
 template <class T, int kKeyDim>

@@ -12,6 +12,7 @@ struct Params {
   Gpu gpu;
   Dtype dtype;
   Sizes sizes;
+  int entry_tokens;  // from one batch entry to the next in the gates and WY transforms; a strip has fewer of its own
   float scale;
   bool normalize;
   HeadTensor q, k, v;
@@ -23,7 +24,7 @@ struct Params {
   Plan plan;
 
   TORCHWELD_HOST_DEVICE int64_t gate_index(const TokenSpan& span, int token, int value_head) const {
-    return (int64_t{span.batch} * sizes.tokens + span.first + token) * sizes.value_heads + value_head;
+    return (int64_t{span.batch} * entry_tokens + span.first + token) * sizes.value_heads + value_head;
   }
 
   TORCHWELD_HOST_DEVICE int& finished_in_group(int batch, int chunk_in_entry, int value_head) const {

@@ -33,6 +33,9 @@ struct Sizes {
   }
 };
 
+// For a long sequence, forward keeps the state that enters this chunk as a checkpoint; see strips.h.
+TORCHWELD_HOST_DEVICE int checkpoint_chunk(const Sizes& sizes) { return ceil_div(sizes.tokens, kChunk) / 2; }
+
 // chunks.cuh asserts these.
 constexpr int64_t wy_chunk_bytes(Gating gating) { return gating == Gating::kHead ? 17920 : 66816; }
 constexpr int64_t kTileAlignment = 1024;
@@ -85,8 +88,9 @@ struct Plan {
   Chunking chunking;
   ShortKernel short_kernel;
   bool is_split;
-  void* wy;      // for each chunk and value head
-  bool is_kept;  // whether forward hands those to backward
+  void* wy;           // for each chunk and value head
+  bool is_kept;       // whether forward hands those to backward
+  float* checkpoint;  // [batch, value_heads, key_dim, value_dim], which forward writes unless it is null
   // What backward's scans save for each value head and value block: two tiles for each slot, and U for each token.
   void *saved_states, *saved_gradients;
   HeadTensor saved_deltas;  // each value block is a head
@@ -102,6 +106,23 @@ namespace planning {
 
 constexpr int kMaxRecurrentTokens = 8, kMinSplitTokens = 4096, kMinSegmentChunks = 8, kMaxSegments = 32;
 constexpr int kMinOverlappedTokens = 2048, kMaxSerialTokens = 1024;
+
+// A checkpoint lives as long as the layer's activations, so it must be small beside the chunks that are kept with it.
+// Fewer heads, over the whole batch, are split into segments, and each strip would chain its own.
+constexpr int kMinCheckpointTokens = 8192, kMinCheckpointHeads = 16;
+// Over all value heads. With fewer, a strip's launches would be felt, and the workspace is small anyway.
+constexpr int64_t kMinTokensForStrips = 1 << 18;
+
+// With channel gates, the kept chunks outweigh the workspace, and strips would save only a sixth of the memory.
+inline bool suits_strips(const Sizes& sizes) {
+  return !sizes.is_packed && sizes.gating == Gating::kHead &&
+         int64_t{sizes.batch} * sizes.tokens * sizes.value_heads >= kMinTokensForStrips;
+}
+
+inline bool has_checkpoint(const Sizes& sizes) {
+  return suits_strips(sizes) && sizes.tokens >= kMinCheckpointTokens &&
+         int64_t{sizes.batch} * sizes.value_heads >= kMinCheckpointHeads;
+}
 
 // Past these, a chunk is faster than the pairwise kernel. Less would leave room for so many chunks that their records
 // outweigh the rest of a step's memory.
@@ -130,15 +151,18 @@ inline int segment_chunks(const Sizes& sizes, int num_sms) {
   return std::max(ceil_div(sizes.tokens, segments * kChunk), kMinSegmentChunks);
 }
 
-// With channel gates the WY transform outlasts the scans, so a block of theirs takes two value blocks to spare an SM.
+// The value blocks in each of the scans' blocks. With channel gates the WY transform outlasts the scans, so they spare
+// SMs for it.
+inline int width_beside_transform(const Sizes& sizes) { return sizes.gating == Gating::kChannel ? 2 : 1; }
+
 inline int64_t scans_beside_transform(const Sizes& sizes) {
-  const int width = sizes.gating == Gating::kChannel ? 2 : 1;
-  return int64_t{sizes.batch} * sizes.value_heads * ceil_div(sizes.value_blocks(), width);
+  return int64_t{sizes.batch} * sizes.value_heads * ceil_div(sizes.value_blocks(), width_beside_transform(sizes));
 }
 
-// Whether the WY transform should run on the SMs that long scans leave idle. With a gate for each head, a scan's step
-// is about as long as transforming a chunk for every other SM, and the transform may take longer by as much as a scan
-// takes. With channel gates, a transform of very few heads would not make up for the slower scans.
+// Whether the WY transform should run on the SMs that long scans leave idle. It is slower on those than on all SMs.
+// With a gate for each head, overlapping pays while that delay is shorter than the scans, whose step takes about as
+// long as the whole GPU needs to transform num_sms / 2 chunks. With channel gates the scans get wider and slower, which
+// a transform of very few heads would not make up for.
 inline bool leaves_room(const Sizes& sizes, int num_sms) {
   const int64_t heads = int64_t{sizes.batch} * sizes.value_heads, scans = scans_beside_transform(sizes);
   if (sizes.sequences != sizes.batch || sizes.tokens < kMinOverlappedTokens) return false;
@@ -180,7 +204,17 @@ inline void cut(Chunking& chunking, const Sizes& sizes, Arena& arena) {
 
 }  // namespace planning
 
-// For a call with at least one token. `kept` is null, or has room for the WY transforms of all chunks.
+// The bytes that a dense call keeps are its chunks' WY transforms, and then any checkpoint.
+inline void* kept_chunk(void* kept, const Sizes& sizes, int entry, int chunk) {
+  const int64_t number = int64_t{entry} * ceil_div(sizes.tokens, kChunk) + chunk;
+  return static_cast<char*>(kept) + number * sizes.value_heads * wy_chunk_bytes(sizes.gating);
+}
+
+inline float* checkpoint_in(void* kept, const Sizes& sizes) {
+  return static_cast<float*>(kept_chunk(kept, sizes, sizes.batch, 0));
+}
+
+// For a call with at least one token. `kept` is null, or has room for all that forward keeps.
 inline Plan make_plan(const Sizes& sizes, bool backward, int num_sms, Arena& arena, void* kept = nullptr) {
   Plan plan{.is_kept = kept != nullptr};
   Chunking& chunking = plan.chunking;
@@ -196,6 +230,7 @@ inline Plan make_plan(const Sizes& sizes, bool backward, int num_sms, Arena& are
   planning::cut(chunking, sizes, arena);
 
   plan.wy = kept ? kept : arena.take<char>(wy_chunk_bytes(sizes.gating) * chunking.chunks * sizes.value_heads);
+  if (kept && !backward && planning::has_checkpoint(sizes)) plan.checkpoint = checkpoint_in(kept, sizes);
   if (!backward && !plan.is_split && planning::leaves_room(sizes, num_sms))
     plan.progress = reinterpret_cast<Progress*>(arena.take<char>(Progress::bytes(sizes)));
   if (backward) {

@@ -226,20 +226,17 @@ class Scanner {
     const Chunking& chunking = params_.plan.chunking;
     slots_ = kReversed ? chunking.gradient_slots(item_.segment) : chunking.state_slots(item_.segment);
     const int chunks = uniform(item_.segment.chunks());
+    const int checkpoint_step = checkpoint_chunk(sizes) - item_.segment.span.first / kChunk;
+    const bool keeps_checkpoint = kOutputs && params_.plan.checkpoint && Range{0, chunks}.contains(checkpoint_step);
+    // The steps go in two runs, so that their loop needs no branch for the checkpoint.
 #pragma unroll 1
-    for (int step = 0; step < chunks; ++step, ++iteration) {
-      if constexpr (!kHopper) load_chunk(step, iteration);
-      const int stage = smem_.pipeline.wait(iteration);
-      wgmma_wait(state);  // nothing is pending, but without this ptxas waits again in the middle of the step
-      if constexpr (kReversed) {
-        step_back(state, stage, chunks - 1 - step);
-      } else if (kHopper && kOutputs && kKeyDim <= 128 && is_plain(stage)) [[likely]] {
-        step_on<true>(state, stage, step);
-      } else {
-        step_on<false>(state, stage, step);
-      }
-      if constexpr (kSaves) wait_until_stored<2 * SavedSteps::kPendingSteps>();  // A step stores two tiles.
-      smem_.pipeline.release(iteration);
+    for (int step = 0, end = uniform(keeps_checkpoint ? checkpoint_step : chunks);; end = chunks) {
+#pragma unroll 1
+      for (; step < end; ++step) take_step(state, step, chunks, iteration++);
+      if (!kOutputs || step == chunks) break;
+      float* checkpoint = params_.state_in(params_.plan.checkpoint, item_.segment.sequence, item_.head);
+      for_each_number(state, value_block(), sizes.value_dim,
+                      [&](float& value, int index) { checkpoint[index] = value; });
     }
 
     float* leaving = find_leaving(item_);  // only now, to spare registers
@@ -251,6 +248,21 @@ class Scanner {
                       [&](float& value, int index) { leaving[index] = value; });
     }
     store_tile(warpgroup_, [] {});  // frees both outgoing tiles
+  }
+
+  __device__ __forceinline__ void take_step(State& state, int step, int chunks, uint32_t iteration) {
+    if constexpr (!kHopper) load_chunk(step, iteration);
+    const int stage = smem_.pipeline.wait(iteration);
+    wgmma_wait(state);  // nothing is pending, but without this ptxas waits again in the middle of the step
+    if constexpr (kReversed) {
+      step_back(state, stage, chunks - 1 - step);
+    } else if (kHopper && kOutputs && kKeyDim <= 128 && is_plain(stage)) [[likely]] {
+      step_on<true>(state, stage, step);
+    } else {
+      step_on<false>(state, stage, step);
+    }
+    if constexpr (kSaves) wait_until_stored<2 * SavedSteps::kPendingSteps>();  // A step stores two tiles.
+    smem_.pipeline.release(iteration);
   }
 
   __device__ __forceinline__ int value_block() const { return item_.first_value_block + warpgroup_; }
@@ -267,8 +279,8 @@ class Scanner {
     });
   }
 
-  __device__ __forceinline__ int64_t record(int chunk) const {
-    return record_of(params_, item_.segment.first_chunk + chunk, item_.head);
+  __device__ __forceinline__ const WyChunk<kGating>& wy_of(int chunk) const {
+    return wy_chunk<kGating>(params_, item_.segment.span.batch, item_.segment.first_chunk + chunk, item_.head);
   }
 
   __device__ __forceinline__ StateTile<kKeyDim>& saved(int chunk) const {
@@ -283,7 +295,7 @@ class Scanner {
                            !kNeedsQueries * (sizeof(KeyTile<kKeyDim>) + sizeof(PairTile));
     const int chunk = kReversed ? item_.segment.chunks() - 1 - step : step, token = chunk * kChunk;
     const int key_head = item_.head / params_.sizes.group();
-    const auto& wy = wy_chunk<kGating>(params_, record(chunk));
+    const auto& wy = wy_of(chunk);
     if (kOutputs && params_.plan.progress && chunk % Progress::kGroupChunks == 0) {
       await_count(&params_.finished_in_group(item_.segment.span.batch, chunk, item_.head),
                   min(Progress::kGroupChunks, ceil_div(params_.sizes.tokens, kChunk) - chunk));
@@ -309,7 +321,7 @@ class Scanner {
     // While the scans leave bandwidth unused, L2 stands in for the third stage, which channel gates have no room for.
     if constexpr (kHopper && kByChannel && kOutputs && kValueBlocks == 1) {
       if (chunk + 2 >= item_.segment.chunks()) return;
-      bulk_prefetch(wy_chunk<kGating>(params_, record(chunk + 2)));
+      bulk_prefetch(wy_of(chunk + 2));
       view(maps_.v).prefetch_box(token + 2 * kChunk, item_.head, item_.first_value_block * kBlockV);
     }
   }
@@ -561,11 +573,7 @@ template <class T, int kKeyDim, Gating kGating, int kValueBlocks,
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksInSm)
     scan_states(const __grid_constant__ BackwardParams params, const __grid_constant__ Maps maps,
                 const __grid_constant__ ScanGrid grid) {
-  if (kHopper && params.plan.saved_steps) {
-    pdl_launch_dependents();
-  } else if (blockIdx.x == 0 && threadIdx.x == 0) {
-    *params.plan.claimed_items = 0;  // for the next kernel
-  }
+  if (kHopper && params.plan.saved_steps) pdl_launch_dependents();
   const ScanItem first(params, grid);
   if (first.scan == 0) {
     const auto entering = [&](const ScanItem& item) {
@@ -629,7 +637,7 @@ cudaError_t with_scan_shape(const Params& params, int scans, const Launcher& lau
   // need no second wave.
   const int usable_sms = params.sizes.gating == Gating::kChannel ? num_sms * 7 / 8 : num_sms;
   ScanGrid grid{entries, scans, params.sizes.value_blocks(), entries, {1, 1}};
-  if (params.plan.progress && params.sizes.gating == Gating::kChannel) {  // as `scans_beside_transform` assumes
+  if (params.plan.progress && planning::width_beside_transform(params.sizes) > 1) {
     grid.widths[0] = kMax;
     return launcher.template operator()<kMax>(grid);
   }
@@ -654,10 +662,8 @@ cudaError_t launch_output_scan(const ForwardParams& params, const Maps& maps, cu
 
 template <class T, int kKeyDim, Gating kGating>
 cudaError_t launch_state_scans(const BackwardParams& params, const Maps& maps, cudaStream_t stream) {
-  if (kHopper && params.plan.saved_steps) {
-    const size_t bytes = sizeof(int) * (1 + SavedSteps::counters(params.sizes));
-    TORCHWELD_TRY(cudaMemsetAsync(params.plan.claimed_items, 0, bytes, stream));
-  }
+  const int64_t counters = 1 + (params.plan.saved_steps ? SavedSteps::counters(params.sizes) : 0);
+  TORCHWELD_TRY(cudaMemsetAsync(params.plan.claimed_items, 0, sizeof(int) * counters, stream));
   return with_scan_shape<kKeyDim>(params, 2, [&]<int kValueBlocks>(const ScanGrid& scans) {
     const Grid grid = launch_grid<kKeyDim, kGating, kValueBlocks>(params, scans);
     return launch(scan_states<T, kKeyDim, kGating, kValueBlocks>, grid, stream, params, maps, scans);

@@ -50,7 +50,17 @@ struct Args {
     const c10::SymInt chunks = (v.sym_size(0) * ceil_div(v.sym_size(1), kChunk) + cuts).min(most);
     const c10::SymInt excess =
         has_states() ? tokens - sequences() * planning::kMaxRecurrentTokens : v.sym_size(1) - pairwise;
-    return (excess.max(0).min(1) * chunks * v.sym_size(2) * wy_chunk_bytes(gating())).max(2);
+    return (excess.max(0).min(1) * chunks * v.sym_size(2) * wy_chunk_bytes(gating()) + checkpoint_bytes()).max(2);
+  }
+
+  // This is `planning::has_checkpoint` without its branches.
+  c10::SymInt checkpoint_bytes() const {
+    if (is_given(cu_seqlens) || has_channel_gates()) return 0;
+    const c10::SymInt heads = v.sym_size(0) * v.sym_size(2);
+    const c10::SymInt margin = (v.sym_size(1) - planning::kMinCheckpointTokens)
+                                   .min(heads - planning::kMinCheckpointHeads)
+                                   .min(heads * v.sym_size(1) - planning::kMinTokensForStrips);
+    return (margin + 1).max(0).min(1) * heads * q.sym_size(3) * v.sym_size(3) * int64_t{sizeof(float)};
   }
 
   Checks check() const {

@@ -1,6 +1,7 @@
 // gated_delta_rule on CUDA tensors: workspaces and launches.
 #include "ops/common/cuda.h"
 #include "kernels/gated_delta_rule/params.h"
+#include "kernels/gated_delta_rule/strips.h"
 #include "ops/gated_delta_rule/args.h"
 
 namespace torchweld::gated_delta_rule {
@@ -33,9 +34,9 @@ Sizes sizes_of(const Args& args, const Tensor& keys) {
           .gating = args.gating()};
 }
 
-// Owns what the kernels read, where that is not the caller's own tensor, and their scratch memory.
+// Owns what the kernels read, where that is not the caller's own tensor.
 struct Inputs {
-  Tensor q, k, v, g, beta, a_log, gate_bias, initial_state, cu_seqlens, kept, scratch;
+  Tensor q, k, v, g, beta, a_log, gate_bias, initial_state, cu_seqlens, kept;
   Params params;
 
   Inputs(const CudaScope& cuda, const Args& args, const Tensor& kept_bytes, bool backward)
@@ -52,6 +53,7 @@ struct Inputs {
         params{.gpu = cuda.gpu(),
                .dtype = dtype_of(q),
                .sizes = sizes_of(args, k),
+               .entry_tokens = static_cast<int>(q.size(1)),
                .scale = static_cast<float>(args.scale()),
                .normalize = args.qk_l2norm,
                .q = head_tensor(q),
@@ -63,24 +65,52 @@ struct Inputs {
                .gate_bias = any_floats(gate_bias),
                .gate_lower_bound = static_cast<float>(args.gate_lower_bound.value_or(0)),
                .cu_seqlens = any_indices(cu_seqlens),
-               .initial_state = floats_or_null(initial_state)} {
-    const int64_t chunk_bytes = wy_chunk_bytes(args.gating());
-    void* const wy = kept.numel() >= chunk_bytes ? kept.data_ptr() : nullptr;
-    std::tie(params.plan, scratch) = plan_in_workspace(
-        q, [&](Arena& arena) { return make_plan(params.sizes, backward, params.gpu.num_sms, arena, wy); });
-    TORCH_INTERNAL_ASSERT(!wy || kept.numel() == chunk_bytes * params.plan.chunking.chunks * v.size(2));
-  }
+               .initial_state = floats_or_null(initial_state)} {}
 
-  // `results` are those with a row for each token.
-  void make_tables(const CudaScope& cuda, std::initializer_list<Tensor> results) const {
-    if (!params.sizes.is_packed) return;
-    TableParams tables{params.plan.chunking, params.cu_seqlens, params.sizes.sequences};
-    std::ranges::transform(results, tables.results, [&](const Tensor& result) {
-      return TableParams::Rows{result.data_ptr(), static_cast<int64_t>(result.nbytes()) / params.sizes.tokens};
-    });
-    cuda.launch(launch_tables, tables);
-  }
+  void* kept_or_null() const { return kept.numel() >= wy_chunk_bytes(params.sizes.gating) ? kept.data_ptr() : nullptr; }
 };
+
+// Fills in `params.plan`, and gives the workspace that it points into.
+Tensor plan_call(Params& params, bool backward, void* kept, const Tensor& like) {
+  Tensor scratch;
+  std::tie(params.plan, scratch) = plan_in_workspace(
+      like, [&](Arena& arena) { return make_plan(params.sizes, backward, params.gpu.num_sms, arena, kept); });
+  return scratch;
+}
+
+// `results` are those with a row for each token.
+void make_tables(const CudaScope& cuda, const Params& params, std::initializer_list<Tensor> results) {
+  if (!params.sizes.is_packed) return;
+  TableParams tables{params.plan.chunking, params.cu_seqlens, params.sizes.sequences};
+  std::ranges::transform(results, tables.results, [&](const Tensor& result) {
+    return TableParams::Rows{result.data_ptr(), static_cast<int64_t>(result.nbytes()) / params.sizes.tokens};
+  });
+  cuda.launch(launch_tables, tables);
+}
+
+// A strip as a call of its own. A strip that is only part of a call has one gate for each head.
+BackwardParams params_of(const Strip& strip, const BackwardParams& whole, const float* checkpoint,
+                         float* grad_checkpoint) {
+  BackwardParams params = whole;
+  const TokenSpan start{strip.entries.begin, strip.tokens.begin};
+  params.sizes.batch = strip.entries.size();
+  params.sizes.tokens = strip.tokens.size();
+  if (!whole.sizes.is_packed) params.sizes.sequences = params.sizes.batch;
+
+  for (HeadTensor* tensor :
+       {&params.q, &params.k, &params.v, &params.grad_out, &params.grad_q, &params.grad_k, &params.grad_v}) {
+    const int64_t offset = start.batch * tensor->batch_stride + start.first * tensor->token_stride;
+    tensor->data = static_cast<uint16_t*>(tensor->data) + offset;
+  }
+  for (AnyFloats* gates : {&params.g, &params.beta, &params.grad_g, &params.grad_beta})
+    gates->data = static_cast<char*>(gates->data) + whole.gate_index(start, 0, 0) * size_of(gates->dtype);
+
+  const bool is_first = strip.tokens.begin == 0, is_last = strip.tokens.end == whole.sizes.tokens;
+  params.initial_state = whole.state_in(is_first ? whole.initial_state : checkpoint, start.batch, 0);
+  params.grad_initial_state = whole.state_in(is_first ? whole.grad_initial_state : grad_checkpoint, start.batch, 0);
+  params.grad_final_state = whole.state_in(is_last ? whole.grad_final_state : grad_checkpoint, start.batch, 0);
+  return params;
+}
 
 struct Chunked {
   cudaError_t (*forward)(const ForwardParams&, cudaStream_t);
@@ -109,13 +139,20 @@ Results cuda_forward(const Args& args, Backend backend) {
   const CudaScope cuda(args.q);
   const auto [out, final_state, kept] = args.allocate();
   const Inputs inputs(cuda, args, kept, false);
-  const Params& params = inputs.params;
-  if (args.keeps_chunks && !params.plan.is_kept) kept.zero_();
-  inputs.make_tables(cuda, {out});
-  const ForwardParams forward{params, head_tensor(out), floats_or_null(final_state)};
-  if (params.plan.chunking.chunks > 0) cuda.launch(Chunked::of(backend, params.sizes).forward, forward);
-  if (params.plan.short_kernel == ShortKernel::kRecurrent) cuda.launch(launch_recurrent, forward);
-  if (params.plan.short_kernel == ShortKernel::kPairwise) cuda.launch(launch_pairwise_forward, forward);
+  ForwardParams params{inputs.params, head_tensor(out), floats_or_null(final_state)};
+  const Tensor scratch = plan_call(params, false, inputs.kept_or_null(), out);
+  const Plan& plan = params.plan;
+  if (plan.is_kept) {
+    const int64_t wy_bytes = wy_chunk_bytes(args.gating()) * plan.chunking.chunks * params.sizes.value_heads;
+    TORCH_INTERNAL_ASSERT(kept.numel() == wy_bytes + args.checkpoint_bytes());
+    TORCH_INTERNAL_ASSERT((args.checkpoint_bytes() > 0) == (plan.checkpoint != nullptr));
+  } else if (args.keeps_chunks) {
+    kept.zero_();
+  }
+  make_tables(cuda, params, {out});
+  if (plan.chunking.chunks > 0) cuda.launch(Chunked::of(backend, params.sizes).forward, params);
+  if (plan.short_kernel == ShortKernel::kRecurrent) cuda.launch(launch_recurrent, params);
+  if (plan.short_kernel == ShortKernel::kPairwise) cuda.launch(launch_pairwise_forward, params);
   return {out, final_state, kept};
 }
 
@@ -151,14 +188,24 @@ Gradients cuda_backward(const BackwardArgs& backward, Backend backend) {
   const bool are_repeated = inputs.k.size(2) != args.k.size(2);
   const Tensor of_queries = are_repeated ? at::empty(inputs.q.sizes(), grad_q.options()) : grad_q;
   const Tensor of_keys = are_repeated ? at::empty_like(of_queries) : grad_k;
-  inputs.make_tables(cuda, {of_queries, of_keys, grad_v, grad_g, grad_beta});
-  const BackwardParams params{inputs.params,           head_tensor(grad_out), floats_or_null(grad_final_state),
-                              head_tensor(of_queries), head_tensor(of_keys),  head_tensor(grad_v),
-                              any_floats(grad_g),      any_floats(grad_beta), floats_or_null(grad_initial_state)};
-  if (params.plan.chunking.chunks > 0) cuda.launch(Chunked::of(backend, params.sizes).backward, params);
-  if (params.plan.short_kernel == ShortKernel::kPairwise) cuda.launch(launch_pairwise_backward, params);
-  cuda.launch(launch_fix_up_gates, params);
-  if (is_given(args.a_log)) sum_gate_parameters(cuda, params, grad_a_log, grad_gate_bias);
+  const BackwardParams whole{inputs.params,           head_tensor(grad_out), floats_or_null(grad_final_state),
+                             head_tensor(of_queries), head_tensor(of_keys),  head_tensor(grad_v),
+                             any_floats(grad_g),      any_floats(grad_beta), floats_or_null(grad_initial_state)};
+  const Sizes& sizes = whole.sizes;
+  void* const kept = inputs.kept_or_null();
+  const float* checkpoint = kept && planning::has_checkpoint(sizes) ? checkpoint_in(kept, sizes) : nullptr;
+  const Tensor grad_checkpoint =
+      checkpoint ? at::empty_symint(args.state_shape(), grad_out.options().dtype(at::kFloat)) : Tensor();
+  for (const Strip& strip : strips_of(sizes, checkpoint != nullptr, whole.gpu.num_sms)) {
+    BackwardParams params = params_of(strip, whole, checkpoint, floats_or_null(grad_checkpoint));
+    void* const wy = kept ? kept_chunk(kept, sizes, strip.entries.begin, strip.tokens.begin / kChunk) : nullptr;
+    const Tensor scratch = plan_call(params, true, wy, grad_out);
+    make_tables(cuda, params, {of_queries, of_keys, grad_v, grad_g, grad_beta});
+    if (params.plan.chunking.chunks > 0) cuda.launch(Chunked::of(backend, sizes).backward, params);
+    if (params.plan.short_kernel == ShortKernel::kPairwise) cuda.launch(launch_pairwise_backward, params);
+    cuda.launch(launch_fix_up_gates, params);
+  }
+  if (is_given(args.a_log)) sum_gate_parameters(cuda, whole, grad_a_log, grad_gate_bias);
   if (are_repeated) {
     grad_q.copy_(of_queries.unflatten(2, {args.k.size(2), -1}).sum(3));
     grad_k.copy_(of_keys.unflatten(2, {args.k.size(2), -1}).sum(3));
