@@ -55,6 +55,7 @@ def _attention_calls(length: int) -> Iterator[Call]:
     lower, document = at <= at[:, None], torch.bucketize(at, padding[1:], right=True)
     bounds = F.pad((padding + length * torch.arange(4)[:, None]).flatten(), (0, 1), value=4 * length).int()
     blocks = lower | (at // (length // 8) == at[:, None] // (length // 8))
+    # A padded query sees no key. We give it zeros and cuDNN does not, which shows in these calls' difference.
     batches: dict[str, tuple[Function, Tensor]] = {
         "padded": (partial(causal, leftpad_k=padding), lower & (at >= padding[:, None, None, None])),
         "packed": (partial(_packed, bounds), lower & (document == document[:, None])),

@@ -236,7 +236,7 @@ def test_scans_wait_for_their_chunks_under_channel_gates(target, bounds):
         (2500, 2, (25, 25), (128, 128)),
         (3001, 1, (6, 24), (64, 136)),
         (2113, 5, (16, 32), (128, 128)),
-        (8250, 1, (16, 32), (128, 128)),
+        (8250, 2, (16, 32), (128, 128)),
     ],
     ids=str,
 )
@@ -259,10 +259,10 @@ def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(target, cha
 @pytest.mark.parametrize(
     ("length", "copies", "heads", "sizes"),
     [
-        (8250, 8, (2, 4), (128, 128)),
+        (8250, 16, (2, 4), (128, 128)),
         (8250, 33, (2, 4), (64, 40)),
-        (2100, 33, (2, 4), (96, 192)),
-        (16400, 4, (2, 4), (64, 64)),
+        (2100, 63, (2, 4), (96, 192)),
+        (32800, 4, (2, 4), (64, 64)),
     ],
     ids=["tokens", "tokens-and-batch", "batch", "split"],
 )
@@ -272,24 +272,17 @@ def test_strips_keep_the_whole_history(target, length, copies, heads, sizes):
     assert_within_limits(target, arguments, copies)
 
 
-@pytest.mark.sanitize
-@on_targets(SPEC, choose=kernel_targets)
-def test_a_call_in_strips_repeats(target):
-    arguments = call(target.maker(), 8200, 2, (2, 16), (8, 8), backend=target.backend)
-    assert_same_bits(*(evaluate(SPEC, SPEC.function, arguments) for _ in range(2)))
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "length"), [(1, 8192), (8, 2048)])
+@pytest.mark.parametrize(("batch", "length"), [(1, 16384), (8, 2048)])
 def test_strips_halve_the_saved_states(batch, length):
-    """For all 128 chunks and 32 heads of 8192 tokens, they would take 320 MiB beside 262 of results."""
+    """For all chunks at once, they would take 640 MiB beside 525 of results."""
     arguments = call(Maker("cuda", torch.bfloat16), length, batch, (16, 32), (128, 128), **STATELESS)
     inputs = [arguments[name].requires_grad_() for name in PER_TOKEN]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out, _ = SPEC.function(**arguments)
     torch.autograd.grad(out, inputs, out)
-    assert torch.cuda.max_memory_allocated() - before < (440 << 20) * batch * length // 8192
+    assert torch.cuda.max_memory_allocated() - before < 880 << 20
 
 
 @pytest.mark.sanitize

@@ -110,8 +110,8 @@ constexpr int kMinOverlappedTokens = 2048, kMaxSerialTokens = 1024;
 // A checkpoint lives as long as the layer's activations, so it must be small beside the chunks that are kept with it.
 // Fewer heads, over the whole batch, are split into segments, and each strip would chain its own.
 constexpr int kMinCheckpointTokens = 8192, kMinCheckpointHeads = 16;
-// Over all value heads. With fewer, a strip's launches would be felt, and the workspace is small anyway.
-constexpr int64_t kMinTokensForStrips = 1 << 18;
+// Over all value heads. Another strip takes some 20 microseconds, which is 3 to 5% of a step that has half as many.
+constexpr int64_t kMinTokensForStrips = 1 << 19;
 
 // With channel gates, the kept chunks outweigh the workspace, and strips would save only a sixth of the memory.
 inline bool suits_strips(const Sizes& sizes) {

@@ -88,7 +88,7 @@ void make_tables(const CudaScope& cuda, const Params& params, std::initializer_l
   cuda.launch(launch_tables, tables);
 }
 
-// A strip as a call of its own. A strip that is only part of a call has one gate for each head.
+// Describes a strip as a call of its own. Calls with channel gates are never cut, so their gates need no other stride.
 BackwardParams params_of(const Strip& strip, const BackwardParams& whole, const float* checkpoint,
                          float* grad_checkpoint) {
   BackwardParams params = whole;
