@@ -51,7 +51,7 @@ def compiled(function: Function) -> Function:
     return torch.compile(function, dynamic=False)
 
 
-def clock_once(function: Callable[[], object], head_start: int = 4_000_000) -> float:
+def clock_once(function: Callable[[], object], head_start: int = 8_000_000) -> float:
     """Milliseconds by CUDA events, with L2 flushed. The GPU first sleeps for `head_start` clocks."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(head_start)  # lets the host run ahead, so that launch time is not counted

@@ -60,8 +60,9 @@ def allow_fla_backward() -> None:
 
 
 def fla_delta_rule(*inputs: Tensor) -> Tensor:
+    """It is faster if it keeps its states than if it computes them again."""
     allow_fla_backward()
-    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*inputs)[0]
+    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*inputs, disable_recompute=True)[0]
 
 
 def fla_kda(*inputs: Tensor, safe_gate: bool = False) -> Tensor:
