@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torchweld
-from benchmarks import models, scaling, short_sequences, sweep
+from benchmarks import in_turn, models, scaling, short_sequences, sweep
 from benchmarks.cases import GROUPS
-from benchmarks.harness import as_leaves, run_step, upstream_for
+from benchmarks.harness import Case, as_leaves, run_step, upstream_for
 from tests.support.models import assert_close
 from tests.support.recording import ops_run
 
@@ -44,6 +44,24 @@ def test_each_case_has_the_shapes_of_its_oracle(group, monkeypatch):
             small = as_leaves(case, tuple(map(case.shrink, inputs)), torch.float32)
             truth = run_step(case.oracle, small, case.shrink(upstream))
             assert [x.shape for x in results] == [x.shape for x in truth], case.name
+
+
+def test_contenders_in_turn_alternate_and_leave_out_their_first_step(monkeypatch):
+    def missing(x):
+        raise ImportError
+
+    contenders = {"torchweld": torch.sin, "peer": torch.cos, "other": torch.exp, "missing": missing}
+    case = Case("", lambda: (torch.zeros(()),), contenders, torch.sin)
+    results = []
+
+    def clock(step):
+        results.append(step()[0].item())
+        return 1000 if len(results) <= 2 else 2 + results[-1]
+
+    monkeypatch.setattr(in_turn, "clock_once", clock)
+    assert in_turn.median_times(case, "peer") == {"torchweld": 2, "peer": 3}
+    assert results == [0, 1] * (1 + in_turn.ROUNDS)
+    assert list(in_turn.median_times(case, "missing")) == ["torchweld"]
 
 
 def test_short_sequences_hold_the_same_tokens_as_the_long_ones():

@@ -1,0 +1,46 @@
+"""Times each case's contenders in turn, one step of each, so that they meet the card's power limit alike.
+
+Timed alone, the one with the longer step is throttled more. That matters where a step is a few milliseconds of GEMMs.
+"""
+
+import argparse
+import contextlib
+import statistics
+from functools import partial
+
+import torch
+
+from benchmarks.cases import GROUPS, parse_with_groups
+from benchmarks.harness import Case, Step, as_leaves, clock_once, run_step, upstream_for
+
+ROUNDS = 11
+
+
+def median_times(case: Case, peer: str) -> dict[str, float]:
+    """Milliseconds for torchweld, and for the peer if the case has it and it is installed."""
+    torch.manual_seed(0)
+    given = case.make_inputs()
+    steps: dict[str, Step] = {}
+    for name, function in case.contenders.items():
+        if name in ("torchweld", peer):
+            with contextlib.suppress(ImportError):
+                inputs = as_leaves(case, given)
+                steps[name] = partial(run_step, function, inputs, upstream_for(function(*inputs)))
+    rounds = [{name: clock_once(step) for name, step in steps.items()} for _ in range(1 + ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in steps}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.in_turn", description=__doc__)
+    parser.add_argument("--peer", required=True, help="as the results name it, such as SonicMoE")
+    options = parse_with_groups(parser)
+    print(torch.cuda.get_device_name())
+    for group in options.groups or GROUPS:
+        for case in GROUPS[group]():
+            if options.peer in case.contenders:
+                times = median_times(case, options.peer)
+                print(group, case.name, *(f"{name} {ms:.3f} ms" for name, ms in times.items()), sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
