@@ -6,7 +6,6 @@ bytes that each would send.
 
 import argparse
 import os
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import linear, softplus
 
 import torchweld
-from benchmarks.harness import clock_once, peak_mib
+from benchmarks.harness import clock_in_turn, clock_once, peak_mib
 from torchweld.distributed import (
     context_parallel_attention,
     context_parallel_causal_conv1d,
@@ -125,12 +124,6 @@ def clock_on_host(step: Step) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def median_times(steps: Sequence[Step], clock: Callable[[Step], float], rounds: int) -> list[float]:
-    """They take turns, because the card's clock drifts under a long load."""
-    times = [[clock(step) for step in steps] for _ in range(rounds)]
-    return [statistics.median(of_step) for of_step in zip(*times, strict=True)]
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.distributed", description=__doc__)
     parser.add_argument("case", nargs="?", choices=CASES, default="ring")
@@ -159,7 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # These steps take the host several milliseconds to launch, so it needs a longer start than one op does.
     clock = partial(clock_once, head_start=40_000_000) if on_gpu else clock_on_host
     peaks = list(map(peak_mib if on_gpu else clock, steps))  # This is also the warm-up. Only a GPU's are printed.
-    times = median_times(steps, clock, rounds)
+    times = clock_in_turn(steps, clock, rounds)
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {options.case}, {tokens} tokens on {world} ranks")
     if case.is_op:

@@ -1,7 +1,7 @@
 """Checks and times the contenders of one case."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -72,6 +72,14 @@ def clock(function: Callable[[], object], budget_ms: float = 150) -> tuple[float
         times.append(clock_once(function))
     low, median, high = statistics.quantiles(times, n=4)
     return median, (high - low) / median
+
+
+def clock_in_turn(
+    steps: Sequence[Callable[[], object]], timer: Callable[[Callable[[], object]], float], rounds: int
+) -> list[float]:
+    """The median time of each step. They take turns, because the card's clock drifts under a long load."""
+    times = [[timer(step) for step in steps] for _ in range(rounds)]
+    return [statistics.median(of_step) for of_step in zip(*times, strict=True)]
 
 
 def peak_mib(function: Callable[[], object]) -> int:

@@ -1,17 +1,16 @@
-"""Times each case's contenders in turn, one step of each, so that they meet the card's power limit alike.
+"""Times torchweld and one peer in turn, one step of each, so that both run at the same clock rate.
 
-Timed alone, the one with the longer step is throttled more. That matters where a step is a few milliseconds of GEMMs.
+That matters where a step is a few milliseconds of GEMMs, which take the card to its power limit.
 """
 
 import argparse
 import contextlib
-import statistics
 from functools import partial
 
 import torch
 
 from benchmarks.cases import GROUPS, parse_with_groups
-from benchmarks.harness import Case, Step, as_leaves, clock_once, run_step, upstream_for
+from benchmarks.harness import Case, Step, as_leaves, clock_in_turn, clock_once, run_step, upstream_for
 
 ROUNDS = 11
 
@@ -26,8 +25,9 @@ def median_times(case: Case, peer: str) -> dict[str, float]:
             with contextlib.suppress(ImportError):
                 inputs = as_leaves(case, given)
                 steps[name] = partial(run_step, function, inputs, upstream_for(function(*inputs)))
-    rounds = [{name: clock_once(step) for name, step in steps.items()} for _ in range(1 + ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds[1:]) for name in steps}
+    for step in steps.values():
+        clock_once(step)  # This is the warm-up.
+    return dict(zip(steps, clock_in_turn(list(steps.values()), clock_once, ROUNDS), strict=True))
 
 
 def main() -> None:
