@@ -237,6 +237,7 @@ def test_scans_wait_for_their_chunks_under_channel_gates(target, bounds):
         (3001, 1, (6, 24), (64, 136)),
         (2113, 5, (16, 32), (128, 128)),
         (8250, 2, (16, 32), (128, 128)),
+        (2113, 8, (16, 32), (128, 128)),
     ],
     ids=str,
 )
@@ -275,7 +276,7 @@ def test_strips_keep_the_whole_history(target, length, copies, heads, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "length"), [(1, 16384), (8, 2048)])
 def test_strips_halve_the_saved_states(batch, length):
-    """For all chunks at once, they would take 640 MiB beside 525 of results."""
+    """Without strips, the saved states would take 640 MiB, and the results and kept chunks 525 more."""
     arguments = call(Maker("cuda", torch.bfloat16), length, batch, (16, 32), (128, 128), **STATELESS)
     inputs = [arguments[name].requires_grad_() for name in PER_TOKEN]
     torch.cuda.reset_peak_memory_stats()
