@@ -19,8 +19,8 @@ set(hopper_sources ${generic_sources})
 list(FILTER generic_sources EXCLUDE REGEX "/sm90/")
 list(FILTER hopper_sources INCLUDE REGEX "/sm90/")
 
-# At ptxas's default level of 5, this file's chunk_gradients spills a third more on 8.0. The code for 9.0 is the same.
-set_source_files_properties(gated_delta_rule/sm80/keys_192.cu PROPERTIES COMPILE_OPTIONS -Xptxas=-regUsageLevel=4)
+# An op's own flags live in its folder, so that changing them outdates its entry in tests/gpu-record.json.
+include(gated_delta_rule/flags.cmake)
 
 add_library(torchweld_kernels STATIC ${generic_sources})
 list(TRANSFORM TORCHWELD_ARCHS APPEND -real OUTPUT_VARIABLE generic_archs)
