@@ -12,7 +12,8 @@ struct Params {
   Gpu gpu;
   Dtype dtype;
   Sizes sizes;
-  int entry_tokens;  // from one batch entry to the next in the gates and WY transforms; a strip has fewer of its own
+  // The batch stride of the gates and the WY transforms, in tokens. It exceeds `sizes.tokens` in a strip of tokens.
+  int entry_tokens;
   float scale;
   bool normalize;
   HeadTensor q, k, v;

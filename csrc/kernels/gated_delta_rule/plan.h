@@ -108,9 +108,12 @@ constexpr int kMaxRecurrentTokens = 8, kMinSplitTokens = 4096, kMinSegmentChunks
 constexpr int kMinOverlappedTokens = 2048, kMaxSerialTokens = 1024;
 
 // A checkpoint lives as long as the layer's activations, so it must be small beside the chunks that are kept with it.
-// Fewer heads, over the whole batch, are split into segments, and each strip would chain its own.
-constexpr int kMinCheckpointTokens = 8192, kMinCheckpointHeads = 16;
-// Over all value heads. Another strip takes some 20 microseconds, which is 3 to 5% of a step that has half as many.
+constexpr int kMinCheckpointTokens = 8192;
+// This counts the value heads of the whole batch. A call with fewer splits its sequences into segments, and each strip
+// would pay for chaining the segments again.
+constexpr int kMinCheckpointHeads = 16;
+// This counts each token once for every value head. A second strip costs about 20 microseconds, which would slow a call
+// of half this size by 3 to 5%.
 constexpr int64_t kMinTokensForStrips = 1 << 19;
 
 // With channel gates, the kept chunks outweigh the workspace, and strips would save only a sixth of the memory.
