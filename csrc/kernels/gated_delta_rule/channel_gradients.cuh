@@ -180,6 +180,7 @@ class ChannelWorker {
     sweep_from_end(groups, sums);
     sweep_from_start(groups, sums);
     write_rows(item, rows);
+    __syncwarp();  // Without this, ptxas takes the loop over items for divergent.
   }
 
   __device__ __forceinline__ void start_loading_gates(const Rows& rows) const {
@@ -253,16 +254,9 @@ class ChannelWorker {
       sums.first_gate[half] = on_diagonal(state_products[half][2 * half], state_products[half][2 * half + 1]);
   }
 
-  // Of a thread's two numbers in an 8 x 8 block, the one on the diagonal, or 0.
-  __device__ __forceinline__ static float on_diagonal(float first, float second) {
-    const int slot = row_in_warp(0) - first_column();
-    return slot == 0 ? first : slot == 1 ? second : 0.f;
-  }
-
   // Leaves this side's E or N in shared memory, and writes the gradient of beta.
   __device__ __forceinline__ void share_pairs(const Item& item, const Tokens& upstream_deltas) const {
     const PerColumnInMemory<kChunk> beta(factors_->beta);
-    const bool has_diagonal = row_in_warp(0) / 2 == lane_index() % kQuad;
     if constexpr (!kHopper) sync_sides();  // whatever the exchange overwrites has been read
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -279,7 +273,7 @@ class ChannelWorker {
         if (earlier <= later) pairs(side_).to_later(later, earlier) = {weighted(0), weighted(1)};
         if (earlier % 2 == half && earlier == later) diagonal = on_diagonal(product(0), product(1));
       }
-      if (side_ == kKeySide && has_diagonal && row < item.span.length)
+      if (side_ == kKeySide && holds_diagonal() && row < item.span.length)
         store(params_.grad_beta, params_.gate_index(item.span, row, item.key_head),
               grad_beta_from<T>(diagonal, own_beta));
     }
@@ -524,8 +518,10 @@ class ChannelWorker {
     const Floats<8> bias = rows.bias.unpack(params_.gate_bias.dtype);
     Inputs next = fetch(first_row());
     sync_sides();
+    // The counter is the same in all lanes, so that the shuffles need no path for a divergent warp.
 #pragma unroll 1
-    for (int row = first_row(); row < kChunk; row += kRowsAtOnce) {
+    for (int first = 0; first < kChunk; first += kRowsAtOnce) {
+      const int row = first + first_row();
       const Inputs given = next;
       next = fetch(row + kRowsAtOnce);
       Vector<T> grad_q{own(kQuerySide).vector(row, row_channel())}, grad_k{own(kKeySide).vector(row, row_channel())};

@@ -206,6 +206,15 @@ struct GradientLoader {
   }
 };
 
+// One thread of each quad holds the diagonal's number in its row of an 8 x 8 block of an accumulator.
+__device__ __forceinline__ bool holds_diagonal() { return row_in_warp(0) / 2 == lane_index() % kQuad; }
+
+// Of a thread's two numbers in such a block, the one on the diagonal, or 0.
+__device__ __forceinline__ float on_diagonal(float first, float second) {
+  const int slot = row_in_warp(0) - first_column();
+  return slot == 0 ? first : slot == 1 ? second : 0.f;
+}
+
 // What a token's Z, as the scan left it, still lacks of its beta.
 template <class T>
 __device__ __forceinline__ float missing(float beta) {

@@ -180,8 +180,7 @@ class SideWorker {
         mma<T>(low, {state.x, state.z, state.y, state.w}, gradient.x, gradient.y);
         mma<T>(high, {state.x, state.z, state.y, state.w}, gradient.z, gradient.w);
       }
-      const int slot = row_in_warp(0) - first_column();
-      return slot == 0 ? low[0] + high[2] : slot == 1 ? low[1] + high[3] : 0.f;
+      return on_diagonal(low[0] + high[2], low[1] + high[3]);
     }
   }
 
@@ -350,8 +349,7 @@ class SideWorker {
   // From the diagonal of Z U^T, for the thread that holds it.
   __device__ __forceinline__ void write_grad_beta(const Item& item, int head, const ChunkFactors& factors,
                                                   float2 diagonal) const {
-    const int odd = row_in_warp(0) - first_column();
-    if (odd != 0 && odd != 1) return;
+    if (!holds_diagonal()) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (const int row = row_of(half); row < item.span.length)
