@@ -110,7 +110,7 @@ def test_deterministic_strips_cross_batch_entries(target):
 @pytest.mark.sanitize
 @on_hopper
 def test_deterministic_sums_over_more_keys_than_blocks(target):
-    """A block then takes three keys, of which each may have no term, one or several."""
+    """A block then takes ten keys, of which each may have no term, one or several."""
     arguments = latent(target.maker(), 170, heads=2, keys=40001, slots=200) | {"backend": target.backend}
     atomic, ordered = (evaluate(SPEC, SPEC.function, arguments | {"deterministic": flag}) for flag in (False, True))
     torch.testing.assert_close(atomic, ordered, rtol=0.01, atol=1e-4)

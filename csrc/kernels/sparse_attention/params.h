@@ -27,7 +27,7 @@ struct KeyLists {
   int stride;
   int* rows;  // [batch * queries, stride]; -1 fills a list's last tile
   int* counts;
-  bool* are_scattered;  // whether a list shares hardly any keys with the one before it
+  bool* are_scattered;  // whether a list shares hardly any keys with the one before it; null if nothing needs to know
   Schedule* schedule;
 };
 
@@ -47,11 +47,14 @@ struct GatherParams {
   TORCHWELD_HOST_DEVICE int tiles() const { return batch * queries * head_tiles(); }
 };
 
-inline KeyLists make_key_lists(const GatherParams& params, Arena& arena) {
+// Whether backward's atomics miss L2, which holds this many keys with their sums.
+TORCHWELD_HOST_DEVICE bool sums_outgrow_l2(const GatherParams& params) { return params.keys > 10240; }
+
+inline KeyLists make_key_lists(const GatherParams& params, bool adds_atomically, Arena& arena) {
   const int stride = tiles_of(std::min(params.slots, params.keys)) * kTileKeys;
   const int64_t lists = int64_t{params.batch} * params.queries;
-  return {stride, arena.take<int>(lists * stride), arena.take<int>(lists), arena.take<bool>(lists),
-          arena.take<Schedule>(1)};
+  return {stride, arena.take<int>(lists * stride), arena.take<int>(lists),
+          adds_atomically && sums_outgrow_l2(params) ? arena.take<bool>(lists) : nullptr, arena.take<Schedule>(1)};
 }
 
 struct GatherBackwardParams : GatherParams {

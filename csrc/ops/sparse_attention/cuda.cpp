@@ -9,7 +9,7 @@ namespace {
 
 // What both directions start with. It sorts the indices, and keeps the tensors that `params` points into.
 struct Gather {
-  Gather(const Args& args, const Tensor& out, const Tensor& lse)
+  Gather(const Args& args, const Tensor& out, const Tensor& lse, bool adds_atomically)
       : cuda(args.q),
         q(with_aligned_heads(args.q)),
         kv(with_aligned_heads(args.kv.stride(1) < (1 << 30) ? args.kv : args.kv.contiguous())),
@@ -32,7 +32,8 @@ struct Gather {
               .indices = any_indices(indices),
               .sink = any_floats(sink),
               .lse = floats_or_null(lse)};
-    std::tie(params.lists, lists) = plan_in_workspace(q, [&](Arena& arena) { return make_key_lists(params, arena); });
+    std::tie(params.lists, lists) =
+        plan_in_workspace(q, [&](Arena& arena) { return make_key_lists(params, adds_atomically, arena); });
     cuda.launch(TORCHWELD_SM90(launch_sort_lists), params);
   }
 
@@ -43,7 +44,7 @@ struct Gather {
 
 Results gather_forward(const Args& args) {
   const auto [out, lse] = args.allocate();
-  const Gather gather(args, out, lse);
+  const Gather gather(args, out, lse, /*adds_atomically=*/false);
   gather.cuda.launch(TORCHWELD_SM90(launch_gather_forward), gather.params);
   return {out, lse};
 }
@@ -69,7 +70,7 @@ Gradients gather_backward(const BackwardArgs& backward) {
   const auto [grad_q, grad_kv, grad_v, grad_sink] = backward.allocate();
   const Tensor out = with_aligned_heads(backward.out), grad_out = with_aligned_heads(backward.grad_out);
   const Tensor lse = backward.lse.contiguous(), grad_lse = contiguous_or_undefined(backward.grad_lse);
-  const Gather gather(args, out, lse);
+  const Gather gather(args, out, lse, /*adds_atomically=*/!args.deterministic);
   const int queries = gather.params.batch * gather.params.queries, heads = gather.params.heads;
   const Tensor sums = at::zeros(args.kv.sizes(), lse.options());
   const Tensor sink_terms = is_given(args.sink) ? at::empty({queries, heads}, lse.options()) : Tensor();

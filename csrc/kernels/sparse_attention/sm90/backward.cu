@@ -20,8 +20,6 @@ constexpr int kThreads = 4 * kWarpgroupThreads, kPartWidth = 256;
 constexpr int kPartAtoms = kPartWidth / 64, kValueAtoms = kValueDim / 64;
 // The scheduling warpgroup is at most two assignments ahead of any other.
 constexpr int kAssignments = 4;
-// So many keys fit L2 with their sums.
-constexpr int kKeysInL2 = 10240;
 
 struct TensorMaps {
   TensorMap q, grad_out;
@@ -176,7 +174,7 @@ class Backward {
     const int place = params_.strip.size() - 1 - atomicAdd(&schedule.taken, 1);  // later queries have longer lists
     const WorkTile work(params_, params_.strip.begin + max(place, 0));
     const int keys = params_.lists.counts[work.query];
-    const bool outgrows_l2 = !params_.terms && params_.keys > kKeysInL2;
+    const bool outgrows_l2 = !params_.terms && sums_outgrow_l2(params_);
     const uint32_t position = outgrows_l2 ? __ldcv(&schedule.position) : 0;
     if (round == 0) stagger(keys);
     assignment(round) = {work, place, keys, static_cast<int>(position % tiles_of(keys)),

@@ -100,7 +100,7 @@ cudaError_t launch_add_terms(const GatherBackwardParams& params, cudaStream_t st
   const int entry_tiles = params.queries * params.head_tiles();
   const int64_t entries = (params.strip.end - 1) / entry_tiles - params.strip.begin / entry_tiles + 1;
   // Every block searches every list of the strip, so their number must not grow with the keys.
-  constexpr int kMaxEntryBlocks = 16384;
+  constexpr int kMaxEntryBlocks = 4096;
   const int block_keys = std::max(1, ceil_div(params.keys, kMaxEntryBlocks));
   return launch(add_terms, {entries * ceil_div(params.keys, block_keys), kThreads}, stream, params, block_keys);
 }

@@ -1,5 +1,5 @@
-// Checks each query's indices, and sorts them through a bitmap of the keys. It also looks up a sample of the previous
-// query's indices there, to tell whether neighbouring queries share their keys.
+// Checks each query's indices, and sorts them through a bitmap of the keys. For a long backward, it also looks up a
+// sample of the previous query's indices there, to tell whether neighbouring queries share their keys.
 //
 // Tiling:  a block takes one query, and passes over its indices once for each window of 131072 keys.
 // Memory:  16 KB for the window's bitmap, and 9 KB for the start of its list.
@@ -14,7 +14,7 @@ namespace torchweld::sparse_attention {
 namespace {
 
 constexpr int kThreads = 256, kWindowKeys = 1 << 17, kStaged = 2304;
-// A list is scattered if it holds fewer than one in so many of the sample.
+// A list is scattered if the sampled indices outnumber those of them that it holds by more than this ratio.
 constexpr int kScatteredRatio = 24;
 
 template <class Index>
@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant_
   int* list = params.lists.rows + query * params.lists.stride;
   const Index* indices = static_cast<const Index*>(params.indices.data) + query * params.slots;
   const int sampled_slot = int64_t{params.slots} * threadIdx.x / kThreads;
-  const int sample = query > 0 && params.slots > 0 ? indices[sampled_slot - params.slots] : -1;
+  const bool samples_previous = params.lists.are_scattered && query > 0 && params.slots > 0;
+  const int sample = samples_previous ? indices[sampled_slot - params.slots] : -1;
   int count = 0, first = 0;
   bool are_rows = true, are_distinct = true, holds_sample = false;
   do {
@@ -47,10 +48,10 @@ __global__ void __launch_bounds__(kThreads, 8) sort_lists(const __grid_constant_
   } while (first < params.keys);
 
   if (count + threadIdx.x < tiles_of(count) * kTileKeys) list[count + threadIdx.x] = -1;
-  const int samples = __syncthreads_count(sample >= 0), held = __syncthreads_count(holds_sample);
-  if (threadIdx.x == 0) {
-    params.lists.counts[query] = count;
-    params.lists.are_scattered[query] = held * kScatteredRatio < samples;
+  if (threadIdx.x == 0) params.lists.counts[query] = count;
+  if (params.lists.are_scattered) {
+    const int samples = __syncthreads_count(sample >= 0), held = __syncthreads_count(holds_sample);
+    if (threadIdx.x == 0) params.lists.are_scattered[query] = held * kScatteredRatio < samples;
   }
   if (threadIdx.x == 0 && query == 0) *params.lists.schedule = {};
   assert(are_rows && "each of indices must be -1 or a row of kv");
