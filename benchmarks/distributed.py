@@ -6,6 +6,7 @@ bytes that each would send.
 
 import argparse
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -152,7 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # These steps take the host several milliseconds to launch, so it needs a longer start than one op does.
     clock = partial(clock_once, head_start=40_000_000) if on_gpu else clock_on_host
     peaks = list(map(peak_mib if on_gpu else clock, steps))  # This is also the warm-up. Only a GPU's are printed.
-    times = clock_in_turn(steps, clock, rounds)
+    times = [statistics.median(of_step) for of_step in clock_in_turn(steps, clock, rounds)]
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {options.case}, {tokens} tokens on {world} ranks")
     if case.is_op:

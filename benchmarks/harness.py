@@ -12,6 +12,8 @@ from torch import Tensor
 Function = Callable[..., Tensor]
 Step = Callable[[], list[Tensor]]
 
+ROUNDS_IN_TURN = 11
+
 
 @dataclass(frozen=True)
 class Case:
@@ -30,6 +32,8 @@ class Case:
     """If not, a step is the forward alone."""
     error_limit: float = 0.03
     """The relative error above which a result of ours counts as wrong. The tests hold it to tighter ones."""
+    peer_in_turn: str | None = None
+    """A peer whose steps are timed in turn with ours. At the card's power limit, that gives both the same clocks."""
 
 
 @dataclass(frozen=True)
@@ -63,23 +67,28 @@ def clock_once(function: Callable[[], object], head_start: int = 8_000_000) -> f
     return start.elapsed_time(end)
 
 
+def median_and_spread(times: Sequence[float]) -> tuple[float, float]:
+    """The spread is the interquartile range as a share of the median."""
+    low, median, high = statistics.quantiles(times, n=4)
+    return median, (high - low) / median
+
+
 def clock(function: Callable[[], object], budget_ms: float = 150) -> tuple[float, float]:
-    """Median milliseconds, and the interquartile range as a share of that."""
+    """Median milliseconds, and their spread."""
     function()
     function()
     times: list[float] = []
     while len(times) < 5 or (sum(times) < budget_ms and len(times) < 25):
         times.append(clock_once(function))
-    low, median, high = statistics.quantiles(times, n=4)
-    return median, (high - low) / median
+    return median_and_spread(times)
 
 
 def clock_in_turn(
     steps: Sequence[Callable[[], object]], timer: Callable[[Callable[[], object]], float], rounds: int
-) -> list[float]:
-    """The median time of each step. They take turns, because the card's clock drifts under a long load."""
+) -> list[tuple[float, ...]]:
+    """The times of each step. They take turns, because the card's clock drifts under a long load."""
     times = [[timer(step) for step in steps] for _ in range(rounds)]
-    return [statistics.median(of_step) for of_step in zip(*times, strict=True)]
+    return list(zip(*times, strict=True))
 
 
 def peak_mib(function: Callable[[], object]) -> int:
@@ -147,6 +156,15 @@ def _measure(
     }
 
 
+def _measure_in_turn(
+    case: Case, names: Sequence[str], inputs: tuple[Tensor, ...], upstream: Tensor
+) -> Iterator[dict[str, float]]:
+    steps = [partial(run_step, case.contenders[name], as_leaves(case, inputs), upstream) for name in names]
+    for times in clock_in_turn(steps, clock_once, 1 + ROUNDS_IN_TURN):
+        step_ms, spread = median_and_spread(times[1:])  # The first round allocates.
+        yield {"step_ms": round(step_ms, 4), "spread": round(spread, 3)}
+
+
 def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
     """One row for the floor, then one for each contender. A wrong result of ours raises."""
     floors = [
@@ -160,6 +178,7 @@ def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> I
     truth = run_step(
         case.oracle, as_leaves(case, tuple(map(case.shrink, inputs)), torch.float32), case.shrink(upstream)
     )
+    rows: dict[str, dict[str, Any]] = {}
     for name, function in case.contenders.items():
         if not wanted(name):
             continue
@@ -174,4 +193,9 @@ def run_case(case: Case, ceilings: Ceilings, wanted: Callable[[str], bool]) -> I
             row = {"failure": f"{type(failure).__name__}: {failure}"[:200]}
         if ours and row["error"] > case.error_limit:
             raise AssertionError(f"{case.name}: {name} has relative error {row['error']}")
-        yield {"case": case.name, "contender": name} | row
+        rows[name] = {"case": case.name, "contender": name} | row
+    pair = [name for name, row in rows.items() if name in ("torchweld", case.peer_in_turn) and "step_ms" in row]
+    if len(pair) == 2:
+        for name, times in zip(pair, _measure_in_turn(case, pair, inputs, upstream), strict=True):
+            rows[name] |= times
+    yield from rows.values()

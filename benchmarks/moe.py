@@ -85,5 +85,6 @@ def moe() -> Iterator[Case]:
             contenders=contenders,
             oracle=reference.moe,
             flops=(forward, 3 * forward),
+            peer_in_turn="SonicMoE",
         )
     yield from _cases_with_options()

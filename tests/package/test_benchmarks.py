@@ -1,12 +1,14 @@
 """The benchmarks need a GPU, but their calls can be checked without one."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import torchweld
-from benchmarks import in_turn, models, scaling, short_sequences, sweep
+from benchmarks import harness, models, scaling, short_sequences, sweep
 from benchmarks.cases import GROUPS
-from benchmarks.harness import Case, as_leaves, run_step, upstream_for
+from benchmarks.harness import Case, Ceilings, as_leaves, run_step, upstream_for
 from tests.support.models import assert_close
 from tests.support.recording import ops_run
 
@@ -46,22 +48,24 @@ def test_each_case_has_the_shapes_of_its_oracle(group, monkeypatch):
             assert [x.shape for x in results] == [x.shape for x in truth], case.name
 
 
-def test_contenders_in_turn_alternate_and_leave_out_their_first_step(monkeypatch):
-    def missing(x):
-        raise ImportError
+@pytest.mark.parametrize("peer", ["peer", "missing", "broken", None])
+def test_only_a_named_peer_that_ran_takes_turns_with_us(peer, monkeypatch):
+    contenders = {"torchweld": torch.sin, "other": torch.exp, "peer": lambda x: x + 5}
+    contenders |= {"missing": Mock(side_effect=ImportError), "broken": Mock(side_effect=RuntimeError)}
+    case = Case("", lambda: (torch.ones(()),), contenders, torch.sin, peer_in_turn=peer)
+    turns = []
 
-    contenders = {"torchweld": torch.sin, "peer": torch.cos, "other": torch.exp, "missing": missing}
-    case = Case("", lambda: (torch.zeros(()),), contenders, torch.sin)
-    results = []
+    def clock_once(step):
+        turns.append(round(step()[0].item()))
+        return turns[-1]
 
-    def clock(step):
-        results.append(step()[0].item())
-        return 1000 if len(results) <= 2 else 2 + results[-1]
-
-    monkeypatch.setattr(in_turn, "clock_once", clock)
-    assert in_turn.median_times(case, "peer") == {"torchweld": 2, "peer": 3}
-    assert results == [0, 1] * (1 + in_turn.ROUNDS)
-    assert list(in_turn.median_times(case, "missing")) == ["torchweld"]
+    monkeypatch.setattr(harness, "clock_once", clock_once)
+    monkeypatch.setattr(harness, "clock", lambda step: (100, 0))
+    monkeypatch.setattr(harness, "peak_mib", lambda step: 0)
+    times = {row["contender"]: row.get("step_ms") for row in harness.run_case(case, Ceilings(1, 1), lambda name: True)}
+    alone = {"floor": 0, "torchweld": 100, "other": 100, "peer": 100, "broken": None}
+    assert times == alone | ({"torchweld": 1, "peer": 6} if peer == "peer" else {})
+    assert turns == ([1, 6] * (1 + harness.ROUNDS_IN_TURN) if peer == "peer" else [])
 
 
 def test_short_sequences_hold_the_same_tokens_as_the_long_ones():
