@@ -20,7 +20,10 @@ list(FILTER generic_sources EXCLUDE REGEX "/sm90/")
 list(FILTER hopper_sources INCLUDE REGEX "/sm90/")
 
 # An op's own flags live in its folder, so that changing them outdates its entry in tests/gpu-record.json.
-include(gated_delta_rule/flags.cmake)
+file(GLOB op_flags */flags.cmake)
+foreach(flags IN LISTS op_flags)
+  include(${flags})
+endforeach()
 
 add_library(torchweld_kernels STATIC ${generic_sources})
 list(TRANSFORM TORCHWELD_ARCHS APPEND -real OUTPUT_VARIABLE generic_archs)

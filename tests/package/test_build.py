@@ -20,7 +20,7 @@ import pytest
 from scripts import kernel_cache, progress, toolchain
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD_FILES = ["setup.py", "CMakeLists.txt", "csrc/kernels/CMakeLists.txt", "csrc/kernels/gated_delta_rule/flags.cmake"]
+BUILD_FILES = ["setup.py", "CMakeLists.txt", "csrc/kernels/CMakeLists.txt"]
 KERNEL = "__global__ void {name}_kernel(int* x) {{ {body} }}\nint {name}() {{ return {value}; }}\n"
 STAND_INS = {
     "csrc/kernels/op/deep/launch.cu": KERNEL.format(name="generic", body="*x = 1;", value=1),
