@@ -33,7 +33,7 @@ class Case:
     error_limit: float = 0.03
     """The relative error above which a result of ours counts as wrong. The tests hold it to tighter ones."""
     peer_in_turn: str | None = None
-    """A peer whose steps are timed in turn with ours. At the card's power limit, that gives both the same clocks."""
+    """A peer whose steps alternate with ours when they are timed. `clock_in_turn` says why."""
 
 
 @dataclass(frozen=True)
