@@ -180,7 +180,7 @@ class ChannelWorker {
     sweep_from_end(groups, sums);
     sweep_from_start(groups, sums);
     write_rows(item, rows);
-    __syncwarp();  // Without this, ptxas takes the loop over items for divergent.
+    __syncwarp();  // Without this, ptxas assumes that the lanes may have diverged, and compiles a slower loop.
   }
 
   __device__ __forceinline__ void start_loading_gates(const Rows& rows) const {

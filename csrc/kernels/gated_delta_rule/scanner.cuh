@@ -139,7 +139,9 @@ class Scanner {
       float* checkpoint = params_.state_in(params_.plan.checkpoint, item_.segment.sequence, item_.head);
       for_each_number(state, value_block(), sizes.value_dim,
                       [&](float& value, int index) { checkpoint[index] = value; });
-      __syncwarp();  // Without this, ptxas takes the loop for divergent, and moves each GEMM's descriptors by R2UR.
+      // Without this, ptxas assumes that the lanes may have diverged. It then keeps the loop's wgmma descriptors out of
+      // the uniform registers, and has to copy them there before each GEMM.
+      __syncwarp();
     }
 
     float* leaving = find_leaving(item_);  // only now, to spare registers
@@ -159,7 +161,7 @@ class Scanner {
     wgmma_wait(state);  // nothing is pending, but without this ptxas waits again in the middle of the step
     if constexpr (kReversed) {
       step_back(state, stage, chunks - 1 - step);
-    } else if (kHopper && kOutputs && kKeyDim <= 128 && is_usual(stage)) [[likely]] {
+    } else if (kHopper && kOutputs && kKeyDim <= 128 && can_take_fast_path(stage)) [[likely]] {
       step_on<true>(state, stage, step);
     } else {
       step_on<false>(state, stage, step);
@@ -313,15 +315,15 @@ class Scanner {
     return __any_sync(kFullWarpMask, triangle_in(matrices).is_present());
   }
 
-  // Forward waits for its chain of steps, so the usual chunks take a copy of the step that has no branch. Keys wider
-  // than 128 leave no registers for that.
-  __device__ __forceinline__ bool is_usual(int stage_index) const {
+  // Forward waits for its chain of steps, so most chunks take a fast path: a copy of the step that has no branch. Keys
+  // wider than 128 leave no registers for that.
+  __device__ __forceinline__ bool can_take_fast_path(int stage_index) const {
     return !(needs_substitution(smem_.stages[stage_index].matrices) | overshoots(smem_.factors[stage_index]));
   }
 
   // On Hopper, substitution ends a step in its own branch, because ptxas serialises all of a kernel's GEMMs if one
   // is pending where two branches join. For the same compiler, forming R before the branch costs 32 more registers.
-  template <bool kIsUsual>
+  template <bool kFastPath>
   __device__ __forceinline__ void step_on(State& state, int stage_index, int chunk) {
     const auto& stage = smem_.stages[stage_index];
     const auto& factors = smem_.factors[stage_index];
@@ -332,8 +334,8 @@ class Scanner {
     const auto values = load_fragment<T, true>(stage.values[warpgroup_], warp_row());
     const Factors beta(factors.beta);
     const auto from_start = decays<Factors>(stage_index, &ChunkFactors::key_from_start);
-    const bool substitutes = !kIsUsual && needs_substitution(stage.matrices);
-    const bool adds_low_part = !kIsUsual && kOutputs && overshoots(factors);
+    const bool substitutes = !kFastPath && needs_substitution(stage.matrices);
+    const bool adds_low_part = !kFastPath && kOutputs && overshoots(factors);
     const auto form_residuals = [&] {
       deltas.for_each([&](float& value, int half, int slot) { value = values(half, slot) - value * from_start[slot]; });
     };

@@ -27,7 +27,9 @@ struct KeyLists {
   int stride;
   int* rows;  // [batch * queries, stride]; -1 fills a list's last tile
   int* counts;
-  bool* are_scattered;  // whether a list shares hardly any keys with the one before it; null if nothing needs to know
+  // Whether each list shares hardly any keys with the one before it. It is null unless the kernel adds atomically to
+  // sums that outgrow L2.
+  bool* are_scattered;
   Schedule* schedule;
 };
 
@@ -47,14 +49,12 @@ struct GatherParams {
   TORCHWELD_HOST_DEVICE int tiles() const { return batch * queries * head_tiles(); }
 };
 
-// Whether backward's atomics miss L2, which holds this many keys with their sums.
-TORCHWELD_HOST_DEVICE bool sums_outgrow_l2(const GatherParams& params) { return params.keys > 10240; }
-
 inline KeyLists make_key_lists(const GatherParams& params, bool adds_atomically, Arena& arena) {
+  constexpr int kKeysInL2 = 10240;  // L2 holds this many keys together with the float32 sums of their gradients.
   const int stride = tiles_of(std::min(params.slots, params.keys)) * kTileKeys;
   const int64_t lists = int64_t{params.batch} * params.queries;
   return {stride, arena.take<int>(lists * stride), arena.take<int>(lists),
-          adds_atomically && sums_outgrow_l2(params) ? arena.take<bool>(lists) : nullptr, arena.take<Schedule>(1)};
+          adds_atomically && params.keys > kKeysInL2 ? arena.take<bool>(lists) : nullptr, arena.take<Schedule>(1)};
 }
 
 struct GatherBackwardParams : GatherParams {

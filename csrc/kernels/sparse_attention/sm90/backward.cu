@@ -174,7 +174,7 @@ class Backward {
     const int place = params_.strip.size() - 1 - atomicAdd(&schedule.taken, 1);  // later queries have longer lists
     const WorkTile work(params_, params_.strip.begin + max(place, 0));
     const int keys = params_.lists.counts[work.query];
-    const bool outgrows_l2 = !params_.terms && sums_outgrow_l2(params_);
+    const bool outgrows_l2 = params_.lists.are_scattered != nullptr;
     const uint32_t position = outgrows_l2 ? __ldcv(&schedule.position) : 0;
     if (round == 0) stagger(keys);
     assignment(round) = {work, place, keys, static_cast<int>(position % tiles_of(keys)),

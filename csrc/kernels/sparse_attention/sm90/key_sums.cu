@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kThreads) round_sums(const float* sums, T* rou
 cudaError_t launch_add_terms(const GatherBackwardParams& params, cudaStream_t stream) {
   const int entry_tiles = params.queries * params.head_tiles();
   const int64_t entries = (params.strip.end - 1) / entry_tiles - params.strip.begin / entry_tiles + 1;
-  // Every block searches every list of the strip, so their number must not grow with the keys.
+  // Every block searches every list of the strip, so their number must not grow with the keys. On an H200, a quarter
+  // as many blocks were slower, and four times as many were 2 to 11% slower.
   constexpr int kMaxEntryBlocks = 4096;
   const int block_keys = std::max(1, ceil_div(params.keys, kMaxEntryBlocks));
   return launch(add_terms, {entries * ceil_div(params.keys, block_keys), kThreads}, stream, params, block_keys);

@@ -14,7 +14,7 @@ namespace torchweld::sparse_attention {
 namespace {
 
 constexpr int kThreads = 256, kWindowKeys = 1 << 17, kStaged = 2304;
-// A list is scattered if the sampled indices outnumber those of them that it holds by more than this ratio.
+// A list is scattered if it holds fewer than one in this many of the indices sampled from the previous list.
 constexpr int kScatteredRatio = 24;
 
 template <class Index>
