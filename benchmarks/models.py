@@ -172,7 +172,20 @@ def _channels_last(model: Any, then: Callable[[Any], object]) -> None:
     then(model.to(memory_format=torch.channels_last))
 
 
+def _keep_the_delta_rule_uncompiled(model: torch.nn.Module) -> None:
+    """fla asks for that. Under torch 2.11's compiler, transformers would call its own slow loop in place of fla."""
+    modeling = vars(sys.modules[type(model).__module__])
+    for name in {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"} & modeling.keys():
+        modeling[name] = torch.compiler.disable(modeling[name])
+
+
+def _compile_whole(model: torch.nn.Module) -> None:
+    _keep_the_delta_rule_uncompiled(model)
+    model.compile()
+
+
 def _compile_each_layer(model: torch.nn.Module) -> None:
+    _keep_the_delta_rule_uncompiled(model)
     for module in model.modules():
         if type(module).__name__.endswith(("DecoderLayer", "ResnetBlock2D")):
             module.compile()
@@ -192,7 +205,7 @@ CONTENDERS: dict[str, Callable[[Any], object]] = {
     "stock": lambda model: None,
     "stock, channels last": partial(_channels_last, then=lambda model: None),
     "fla": lambda model: allow_fla_backward(),
-    "torch.compile": torch.nn.Module.compile,
+    "torch.compile": _compile_whole,
     "torch.compile, each layer": _compile_each_layer,
     "torch.compile, each layer and the loss": _compile_each_layer_and_the_loss,
     "Liger": partial(_apply_liger, fuses_head=True),

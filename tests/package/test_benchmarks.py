@@ -1,5 +1,6 @@
 """The benchmarks need a GPU, but their calls can be checked without one."""
 
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -9,7 +10,7 @@ import torchweld
 from benchmarks import harness, models, scaling, short_sequences, sweep
 from benchmarks.cases import GROUPS
 from benchmarks.harness import Case, Ceilings, as_leaves, run_step, upstream_for
-from tests.support.models import assert_close
+from tests.support.models import assert_close, build, token_ids
 from tests.support.recording import ops_run
 
 
@@ -96,3 +97,18 @@ def test_the_step_under_sft_trainer():
     ids = torch.tensor(trainer.train_dataset["input_ids"], device=loss.device)
     logits = trainer.model(ids).logits[:, :-1].float()
     assert_close(loss, torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()), 0.01)
+
+
+@pytest.mark.parametrize("contender", [name for name in models.CONTENDERS if "compile" in name])
+def test_a_compiled_peer_keeps_its_delta_rule_out_of_the_graphs(contender, monkeypatch):
+    model, is_traced = build("qwen3_next"), []
+
+    def delta_rule(query, key, value, **_):
+        is_traced.append(torch.compiler.is_compiling())
+        return value, None
+
+    monkeypatch.setattr(sys.modules[type(model).__module__], "torch_chunk_gated_delta_rule", delta_rule)
+    models.CONTENDERS[contender](model)
+    with torch.compiler.set_stance(force_backend="eager"):
+        model(token_ids(1, 8), use_cache=False)
+    assert is_traced == [False]
