@@ -57,8 +57,9 @@ def test_only_a_named_peer_that_ran_takes_turns_with_us(peer, monkeypatch):
     turns = []
 
     def clock_once(step):
+        """The times rise with each round, so that counting the warm-up round would lower their median."""
         turns.append(round(step()[0].item()))
-        return turns[-1]
+        return turns[-1] + (len(turns) - 1) // 2 - (1 + harness.ROUNDS_IN_TURN) // 2
 
     monkeypatch.setattr(harness, "clock_once", clock_once)
     monkeypatch.setattr(harness, "clock", lambda step: (100, 0))
