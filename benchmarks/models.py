@@ -173,7 +173,7 @@ def _channels_last(model: Any, then: Callable[[Any], object]) -> None:
 
 
 def _keep_the_delta_rule_uncompiled(model: torch.nn.Module) -> None:
-    """fla asks for that. Under torch 2.11's compiler, transformers would call its own slow loop in place of fla."""
+    """While torch 2.11's compiler traces it, transformers' wrapper calls its own slow loop in place of fla."""
     modeling = vars(sys.modules[type(model).__module__])
     for name in {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"} & modeling.keys():
         modeling[name] = torch.compiler.disable(modeling[name])
